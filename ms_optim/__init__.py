@@ -1,0 +1,36 @@
+"""Muon, AdamW and the training machinery around them, for MindSpore.
+
+The public names load on first use, because importing MindSpore takes seconds and the NumPy
+reference and the npz comparison must work without it.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "newton_schulz": ("orthogonalize",),
+    "optimizers": ("Adam", "AdamW", "Lamb", "Muon"),
+    "model": ("MuonModel",),
+    "offload": ("Offload",),
+    "schedules": ("MultiStepLR", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"),
+    "training": ("TrainStep", "from_config"),
+    "swap": ("SwapConfig", "SwapManager", "SwapRunningStage"),
+    "trainer": ("Hook", "Trainer", "TrainerStages", "build_trainer"),
+}
+_HOME = {name: module for module, names in _MODULES.items() for name in names}
+
+__all__ = [*_HOME, "schedules"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOME:
+        return getattr(import_module(f"{__name__}.{_HOME[name]}"), name)
+    if name in _MODULES or name == "integrations":
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])
