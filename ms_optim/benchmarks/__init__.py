@@ -1,0 +1,1 @@
+"""The logic of the `bench-*` commands. Not part of the public API."""

@@ -1,0 +1,86 @@
+"""Writing files so that a failure never damages what was there."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+PathLike = str | os.PathLike[str]
+
+
+def check_output(path: PathLike) -> Path:
+    """Return `path` if `replacing` can write it, or raise OSError with the reason.
+
+    Call it before the work whose result goes there. It leaves nothing behind.
+    """
+    text = os.fspath(path)
+    if not text:
+        raise FileNotFoundError("cannot write to an empty path")
+    target = Path(os.path.realpath(text))
+    try:
+        if target.is_dir() or text.endswith(os.sep):
+            raise IsADirectoryError("it names a directory")
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"there is no directory {str(target.parent)!r}")
+        if target.exists() and not target.is_file():
+            raise OSError("it is not a regular file")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError("it is read-only")
+        probe = _temporary(target)
+        probe.touch(exist_ok=False)
+        probe.unlink()
+    except OSError as error:
+        raise type(error)(f"cannot write {text!r}: {error.strerror or error}") from None
+    return Path(text)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Open a binary file that takes the place of `path` once the block ends without an error.
+
+    A reader, or a machine that lost power, sees the old content or the new, never a mixture.
+    A symbolic link is followed, and an existing file keeps its permissions.
+    """
+    target = Path(os.path.realpath(check_output(path)))
+    temporary = _temporary(target)
+    try:
+        with open(temporary, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        # A failed write, as on a full disk, names no file.
+        if error.errno is not None and error.filename is None:
+            error.filename = os.fspath(path)
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+    sync_directory(target.parent)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Replace `path` with `text` in UTF-8, as `replacing` does."""
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def sync_directory(path: PathLike) -> None:
+    """Make the creation, renaming or removal of a directory's entries durable."""
+    if os.name != "posix":  # Windows cannot open a directory
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _temporary(target: Path) -> Path:
+    # Not derived from the target's name, which may already be as long as a name can be.
+    return target.with_name(f".ms_optim-{secrets.token_hex(8)}.tmp")
