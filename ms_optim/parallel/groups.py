@@ -1,0 +1,50 @@
+"""Ranks, and the named groups of them that collectives run over."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cache
+
+import mindspore as ms
+from mindspore.communication import GlobalComm, create_group, get_group_size, get_rank
+
+
+def rank() -> int:
+    """This process's rank, or 0 before `mindspore.communication.init()`."""
+    return get_rank() if GlobalComm.INITED else 0
+
+
+def world_size() -> int:
+    """The number of processes, or 1 before `mindspore.communication.init()`."""
+    return get_group_size() if GlobalComm.INITED else 1
+
+
+def stage_ranks() -> range:
+    """The ranks that train the same parameters as this one: all, unless there is a pipeline."""
+    if not GlobalComm.INITED:
+        return range(1)
+    size = world_size() // ms.get_auto_parallel_context("pipeline_stages")
+    first = rank() // size * size
+    return range(first, first + size)
+
+
+def shapes_are_global() -> bool:
+    """Whether MindSpore shards the parameters itself, so that Python sees their whole shapes."""
+    return ms.get_auto_parallel_context("parallel_mode") in ("semi_auto_parallel", "auto_parallel")
+
+
+def group_name(ranks: Iterable[int]) -> str:
+    """Return the name of the collective group of `ranks`, creating the group on first use.
+
+    Creation waits for every member, so all members must ask for their groups in the same order.
+    """
+    return _create(tuple(sorted(ranks)))
+
+
+@cache
+def _create(ranks: tuple[int, ...]) -> str:
+    if ranks == tuple(range(world_size())):
+        return GlobalComm.WORLD_COMM_GROUP
+    # MindFormers names its groups the same way, so a group that it has made is used again.
+    name = hashlib.md5("-".join(map(str, ranks)).encode(), usedforsecurity=False).hexdigest()
+    create_group(name, list(ranks))
+    return name
