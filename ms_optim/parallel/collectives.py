@@ -2,9 +2,15 @@
 
 On CPU, MindSpore has AllGather and Broadcast only over the whole world. Over a smaller group both
 are done here as an AllReduce in which each rank fills what it does not send with zeros.
+
+Ranks own different matrices and so compile different graphs. The compiler is free to order their
+collectives differently, and drops one whose result a rank does not use; either would hang the job.
+So each collective takes `after`, the values that must exist before it starts, and callers chain
+them.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
@@ -17,12 +23,6 @@ def needs_all_reduce(ranks: Sequence[int]) -> bool:
     return ms.get_context("device_target") == "CPU" and len(ranks) < world_size()
 
 
-def _in_program_order(collective: ops.Primitive) -> ops.Primitive:
-    # Ranks own different matrices and so compile different graphs. Left alone, the compiler would
-    # order their collectives differently, and drop one whose result a rank does not use.
-    return collective.add_prim_attr("side_effect_io", True)
-
-
 class AllGather(nn.Cell):
     """Stack the equally long vectors of `ranks` as the rows of a matrix."""
 
@@ -32,9 +32,10 @@ class AllGather(nn.Cell):
         self.place = ranks.index(rank())
         self.padded = needs_all_reduce(ranks)
         kind = ops.AllReduce if self.padded else ops.AllGather
-        self.collective = _in_program_order(kind(group=group_name(ranks)))
+        self.collective = kind(group=group_name(ranks))
 
-    def construct(self, vector: Tensor) -> Tensor:
+    def construct(self, vector: Tensor, after: Any) -> Tensor:
+        vector = ops.depend(vector, after)
         if self.padded:
             zeros = (ops.zeros_like(vector),)
             vector = ops.concat(
@@ -50,11 +51,12 @@ class Broadcast(nn.Cell):
         super().__init__()
         self.padded = needs_all_reduce(ranks)
         group = group_name(ranks)
-        self.collective = _in_program_order(
+        self.collective = (
             ops.AllReduce(group=group) if self.padded else ops.Broadcast(ranks.index(root), group)
         )
 
-    def construct(self, vector: Tensor) -> Tensor:
+    def construct(self, vector: Tensor, after: Any) -> Tensor:
+        vector = ops.depend(vector, after)
         if self.padded:
             return self.collective(vector)
         return self.collective((vector,))[0]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
@@ -17,8 +18,8 @@ Tensors = tuple[Tensor, ...]
 class Exchange(nn.Cell):
     """The communication of one sharded step, on float32 tensors.
 
-        mine = exchange.gather(shards)
-        wholes = exchange.share(tuple(work(matrix) for matrix in mine))
+        mine, sent = exchange.gather(shards)
+        wholes = exchange.share(tuple(work(matrix) for matrix in mine), sent)
         shards = exchange.cut(wholes)
 
     Each position has one owner among all ranks that hold it, so replicas must pass equal shards.
@@ -53,19 +54,25 @@ class Exchange(nn.Cell):
             for layout in layouts
         )
 
-    def gather(self, shards: Tensors) -> Tensors:
-        """From this rank's shard of every position, the wholes of the positions in `owned`."""
-        arrived = shards
-        for cell in self.gathers:
-            arrived += cell(*shards)
-        return tuple([arrived[place] for place in self.gather_picks])
+    def gather(self, shards: Tensors) -> tuple[Tensors, Any]:
+        """From this rank's shard of every position, the wholes of the positions in `owned`.
 
-    def share(self, results: Tensors) -> Tensors:
+        Also returns a token for `share`, which keeps the collectives in order.
+        """
+        arrived, sent = shards, shards
+        for cell in self.gathers:
+            wholes, sent = cell(shards, sent)
+            arrived += wholes
+        return tuple([arrived[place] for place in self.gather_picks]), sent
+
+    def share(self, results: Tensors, sent: Any) -> Tensors:
         """From the results for the positions in `owned`, the whole result of every position."""
-        arrived = results
+        # A rank that waited for others before it did its own work would make owners take turns.
+        arrived, sent = results, (sent,) + results
         for cell in self.shares:
-            arrived += cell(*results)
-        return tuple([arrived[place] for place in self.share_picks])
+            wholes, sent = cell(results, sent)
+            arrived += wholes
+        return tuple([ops.depend(arrived[place], sent) for place in self.share_picks])
 
     def cut(self, wholes: Tensors) -> Tensors:
         """From the whole of every position, this rank's shards."""
@@ -85,9 +92,9 @@ class _Gather(nn.Cell):
         self.recipes = tuple(spans[i] + _assembly(layouts[i]) for i in self.owned)
         self.all_gather = AllGather(transfer.ranks)
 
-    def construct(self, *shards: Tensor) -> Tensors:
-        rows = self.all_gather(ops.concat([shards[i].reshape(-1) for i in self.positions]))
-        return tuple([_assemble(rows, recipe) for recipe in self.recipes])
+    def construct(self, shards: Tensors, after: Any) -> tuple[Tensors, Tensor]:
+        rows = self.all_gather(ops.concat([shards[i].reshape(-1) for i in self.positions]), after)
+        return tuple([_assemble(rows, recipe) for recipe in self.recipes]), rows
 
 
 class _Share(nn.Cell):
@@ -104,21 +111,14 @@ class _Share(nn.Cell):
         self.spans = _spans(self.shapes)
         self.broadcast = Broadcast(transfer.ranks, transfer.root)
 
-    def construct(self, *results: Tensor) -> Tensors:
+    def construct(self, results: Tensors, after: Any) -> tuple[Tensors, Tensor]:
         if self.sources:
             vector = ops.concat([results[i].reshape(-1) for i in self.sources])
         else:
             vector = ops.zeros((self.spans[-1][1],), ms.float32)
-        if results:
-            # A rank that waited here before it had done its own work would make owners take turns.
-            vector = ops.depend(vector, results)
-        vector = self.broadcast(vector)
-        return tuple(
-            [
-                vector[span[0] : span[1]].reshape(shape)
-                for span, shape in zip(self.spans, self.shapes)
-            ]
-        )
+        vector = self.broadcast(vector, after)
+        parts = [vector[span[0] : span[1]] for span in self.spans]
+        return tuple([part.reshape(shape) for part, shape in zip(parts, self.shapes)]), vector
 
 
 def _spans(shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, int], ...]:
