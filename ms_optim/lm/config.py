@@ -1,0 +1,21 @@
+"""The GPT's size."""
+
+from dataclasses import asdict, dataclass
+
+from ms_optim import checks
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    """The size of a GPT. `context` is the number of bytes in a window."""
+
+    width: int = 128
+    layers: int = 2
+    heads: int = 4
+    context: int = 64
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            checks.integer(name, value)
+        if self.width % self.heads:
+            raise ValueError(f"a width of {self.width} cannot be split among {self.heads} heads")
