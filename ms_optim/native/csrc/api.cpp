@@ -1,0 +1,68 @@
+// The C boundary. No exception crosses it: a failure is a status, with a message to be asked for.
+
+#include <cstdio>
+
+#include "operators.h"
+#include "plan.h"
+#include "pool.h"
+
+#define MSO_EXPORT extern "C" __attribute__((visibility("default")))
+
+// The signature is that of MindSpore's "aot" custom operators.
+#define MSO_OPERATOR(name, function)                                                        \
+  MSO_EXPORT int name(int count, void** data, int* ranks, Size** shapes, const char** types, \
+                      void*, void*) {                                                       \
+    return guarded([&] { function({count, data, ranks, shapes, types}); });                 \
+  }
+
+using namespace mso;
+
+namespace {
+
+enum Status { kDone, kBadArguments, kNoMemory, kFailed };
+
+thread_local char message[256];
+
+template <class Work>
+int guarded(const Work& work) noexcept {
+  try {
+    const Call call;
+    work();
+    return kDone;
+  } catch (const std::exception& error) {
+    std::snprintf(message, sizeof message, "%s", error.what());
+    if (dynamic_cast<const std::bad_alloc*>(&error)) return kNoMemory;
+    return dynamic_cast<const std::invalid_argument*>(&error) ? kBadArguments : kFailed;
+  }
+}
+
+}  // namespace
+
+MSO_OPERATOR(mso_step, step)
+MSO_OPERATOR(mso_orthogonalize, orthogonalize_batches)
+MSO_OPERATOR(mso_global_norm, global_norm)
+
+MSO_EXPORT Size mso_version() { return kPlanVersion; }
+MSO_EXPORT const char* mso_message() { return message; }
+MSO_EXPORT int mso_supports(int isa) { return supported(static_cast<Isa>(isa)); }
+MSO_EXPORT Size mso_take_work() { return take_work(); }
+
+MSO_EXPORT int mso_use_instructions(int isa) {
+  return guarded([&] { use_isa(static_cast<Isa>(isa)); });
+}
+
+MSO_EXPORT int mso_use_blas(int kind, void* sgemm) {
+  return guarded([&] { use_blas(static_cast<Blas>(kind), sgemm); });
+}
+
+MSO_EXPORT int mso_use_threads(int count) {
+  return guarded([&] { set_thread_count(count); });
+}
+
+MSO_EXPORT int mso_release_workspace() { return guarded(release_workspaces); }
+
+MSO_EXPORT Size mso_workspace() {
+  Size bytes = 0;
+  guarded([&] { bytes = largest_workspace(); });
+  return bytes;
+}

@@ -1,0 +1,56 @@
+// The instruction set, chosen at run time.
+#pragma once
+
+// The bfloat16 instructions need GCC 11 or Clang 12. An older compiler still builds the rest.
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define MSO_X86 1
+#define MSO_AVX512_FEATURES "avx512f,avx512bw,avx512vl,avx512dq"
+#define MSO_AVX512 __attribute__((target(MSO_AVX512_FEATURES)))
+#endif
+
+namespace mso {
+
+// In the order of native/library.py's INSTRUCTIONS.
+enum class Isa { kGeneric, kAvx2, kAvx512, kAvx512Bf16, kAmx };
+
+bool supported(Isa isa);
+Isa current_isa();
+void use_isa(Isa isa);
+
+#ifdef MSO_X86
+template <class Loop>
+MSO_AVX512 __attribute__((flatten)) auto with_avx512(const Loop& loop) {
+  return loop();
+}
+
+template <class Loop>
+__attribute__((target("avx2"), flatten)) auto with_avx2(const Loop& loop) {
+  return loop();
+}
+#endif
+
+// Runs plain loops, compiled once for each vector width. They should capture by value, so that
+// the compiler need not fear that a store changes their constants.
+template <class Loop>
+auto vectorized(const Loop& loop) {
+#ifdef MSO_X86
+  if (current_isa() >= Isa::kAvx512) return with_avx512(loop);
+  if (current_isa() == Isa::kAvx2) return with_avx2(loop);
+#endif
+  return loop();
+}
+
+// While it lives, this thread rounds to nearest and treats subnormal numbers as zero. They are
+// many times slower, and the result must not depend on which thread ran a task.
+class FloatMode {
+ public:
+  FloatMode();
+  ~FloatMode();
+  FloatMode(const FloatMode&) = delete;
+  FloatMode& operator=(const FloatMode&) = delete;
+
+ private:
+  unsigned long saved_ = 0;
+};
+
+}  // namespace mso

@@ -1,0 +1,17 @@
+// The custom operators. Each throws before it writes anything if its arguments do not fit.
+#pragma once
+
+#include "tensors.h"
+
+namespace mso {
+
+// (plan, the tensors that it names...) -> (the directions that it names..., int32 errno or 0)
+void step(const Arguments& arguments);
+
+// (iteration, n float32 batches of matrices) -> (n batches, orthogonalised)
+void orthogonalize_batches(const Arguments& arguments);
+
+// (tensors...) -> (their float32 2-norm)
+void global_norm(const Arguments& arguments);
+
+}  // namespace mso

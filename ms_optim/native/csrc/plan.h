@@ -1,0 +1,72 @@
+// What one step does, read from the words that native/plan.py writes. Reading checks every index,
+// shape and type, so that the update rules need not.
+#pragma once
+
+#include <vector>
+
+#include "newton_schulz.h"
+#include "tensors.h"
+
+namespace mso {
+
+constexpr Size kPlanVersion = 1;
+
+// In the order of native/plan.py's Rule.
+enum class Rule { kAdam, kLamb, kMuon, kMomentum };
+
+struct AdamSettings {
+  double beta1, beta2, eps;
+  bool decoupled, bias_correction, amsgrad, maximize, eps_inside_sqrt;
+  double min_trust, max_trust;
+};
+
+struct MuonSettings {
+  double momentum;
+  bool nesterov, cautious_decay;
+  double neuron_beta;  // negative without NorMuon
+  Iteration iteration;
+};
+
+// Rows of a matrix that lie `stride` apart in their parameter.
+struct Run {
+  Size offset, rows, stride;
+};
+
+struct Matrix {
+  Shape shape;
+  float scale;
+  float* neurons;  // NorMuon's mean squares, one for each row
+  std::vector<Run> runs;
+};
+
+// One parameter.
+struct Entry {
+  Rule rule;
+  Weight weight;
+  Tensor gradient;
+  Moment m, v, max_v;
+  float rate, decay;
+  float* direction;  // the output of Rule::kMomentum
+  std::vector<Matrix> matrices;
+
+  // Four chunks of this thread's scratch, or none if everything is float32 in memory.
+  struct Room {
+    float *gradient, *m, *v, *max_v;
+  };
+  Room room() const;
+};
+
+struct Plan {
+  std::int32_t* step;    // the number of updates so far
+  std::int32_t* status;  // the errno of a failed read or write, until the state is loaded again
+  File file;
+  AdamSettings adam;
+  MuonSettings muon;
+  std::vector<Entry> entries;
+};
+
+// The words are the first argument.
+Plan read_plan(const Arguments& arguments);
+Iteration read_iteration(const Arguments& arguments);
+
+}  // namespace mso

@@ -1,0 +1,66 @@
+// The tensors of a call, checked, and seen as float32 one chunk at a time.
+#pragma once
+
+#include <vector>
+
+#include "common.h"
+#include "file.h"
+
+namespace mso {
+
+// The most elements that are converted or read from a file at once.
+constexpr Size kChunk = 1 << 15;
+
+enum class Type { kFloat32, kFloat16, kBfloat16, kInt32, kInt64, kOther };
+
+struct Tensor {
+  void* data = nullptr;
+  Type type = Type::kOther;
+  Size size = 0;
+  int rank = 0;
+  const Size* shape = nullptr;
+
+  bool same_shape(const Tensor& other) const {
+    return size == other.size && (size == 1 || std::equal(shape, shape + rank, other.shape, other.shape + other.rank));
+  }
+  bool is_float() const { return type <= Type::kBfloat16; }
+  float* floats() const { return static_cast<float*>(data); }
+};
+
+// A custom operator's inputs and then its outputs, as MindSpore passes them.
+struct Arguments {
+  int count;
+  void** data;
+  int* ranks;
+  Size** shapes;
+  const char** types;
+
+  Tensor operator[](Size index) const;
+  Tensor of_type(Size index, Type type, const char* complaint) const;
+};
+
+// Returns `count` elements from `offset` on, converted into `room` if they are not float32.
+const float* read_floats(const Tensor& tensor, Size offset, Size count, float* room);
+
+// A parameter. One of half precision is updated through its float32 master.
+struct Weight {
+  Tensor values;
+  float* master = nullptr;
+
+  // Where the master no longer rounds to the weight, someone has set the weight, and that wins.
+  float* open(Size offset, Size count) const;
+  void close(Size offset, Size count) const;
+};
+
+// A float32 moment, in memory or in a file.
+struct Moment {
+  float* memory = nullptr;
+  File file;
+  Size start = -1;  // in the file, in elements
+
+  bool in_file() const { return start >= 0; }
+  float* open(Size offset, Size count, float* room) const;
+  void close(Size offset, Size count, const float* values) const;
+};
+
+}  // namespace mso
