@@ -16,7 +16,7 @@ namespace mso {
 
 constexpr int kSide = 32;
 
-struct alignas(64) __attribute__((may_alias)) Block {
+struct __attribute__((aligned(64), may_alias)) Block {
   std::uint32_t words[kSide][16];
 };
 

@@ -1,0 +1,88 @@
+"""A kernel as a Cell, and the choice between the back ends."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, Tensor, nn, ops
+from mindspore.common.api import _pynative_executor
+
+from .. import checks
+from .library import Signature, Unavailable, load
+
+BACKENDS = ("auto", "native", "graph")
+
+
+def choose_backend(backend: str) -> str:
+    """Return "native" or "graph". An explicit "native" that cannot be honoured raises."""
+    if checks.choice("backend", backend, BACKENDS) == "graph":
+        return backend
+    device = ms.get_context("device_target")
+    if device != "CPU" and backend == "auto":
+        return "graph"
+    try:
+        if device != "CPU":
+            raise Unavailable(f"it runs on CPU, and the device is {device}")
+        load()
+    except Unavailable as reason:
+        if backend == "native":
+            raise Unavailable(f"backend='native' cannot be used: {reason}") from None
+        _warn_once(f"ms_optim uses its slower graph back end, not the native one: {reason}")
+        return "graph"
+    return "native"
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+class Kernel(nn.Cell):
+    """One exported function. `kernel(*inputs)` returns the tuple of its outputs.
+
+    Inside a compiled graph it is a custom operator. Called from Python it goes straight to the
+    library, which spares the milliseconds that MindSpore takes to start a graph.
+    """
+
+    def __init__(
+        self, name: str, outputs: Sequence[tuple[tuple[int, ...], Any]], *, mutates: bool = False
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        self.symbol, self.outputs, self.single = name, tuple(outputs), len(outputs) == 1
+        shapes, types = outputs[0] if self.single else zip(*outputs)
+        self.operator = ops.Custom(f"{load().path}:{name}", shapes, types, "aot")
+        if mutates:
+            self.operator.add_prim_attr("side_effect_mem", True)
+        self._last: tuple[Any, Signature | None] = None, None
+
+    def construct(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.operator(*inputs)
+        return (outputs,) if self.single else outputs
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = tuple(
+            Tensor.from_numpy(np.empty(shape, str(kind).lower())) for shape, kind in self.outputs
+        )
+        tensors = [*map(_in_memory, inputs), *outputs]
+        key = [tensor.shape for tensor in tensors], [tensor.dtype for tensor in tensors]
+        last_key, signature = self._last
+        if signature is None or key != last_key:
+            signature = Signature(key[0], [str(kind).lower() for kind in key[1]])
+            self._last = key, signature
+        _pynative_executor.sync()  # earlier operators may still run; CPU has no public way to wait
+        load().call(self.symbol, [tensor.data_ptr() for tensor in tensors], signature)
+        return outputs
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    if tensor.has_init:
+        tensor = tensor.init_data()
+    if tensor.is_contiguous():
+        return tensor
+    if isinstance(tensor, Parameter):  # a copy would take the update in its place
+        tensor.set_data(tensor.contiguous())
+        return tensor
+    return tensor.contiguous()

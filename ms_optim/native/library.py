@@ -1,0 +1,152 @@
+"""Loading the kernels, checking them, and calling them on raw memory."""
+
+import ctypes
+import os
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from .. import checks
+from . import machine, words
+
+PATH = Path(__file__).resolve().with_name("libkernels.native.so")
+INSTRUCTIONS = ("generic", "avx2", "avx512", "avx512_bf16", "amx")  # in the order of csrc/isa.h
+_ERRORS = {1: ValueError, 2: MemoryError}
+
+
+class Unavailable(RuntimeError):
+    """The native back end cannot be used; the message says why."""
+
+
+class Signature:
+    """The shapes and types of a kernel's inputs and then outputs, as C arrays."""
+
+    def __init__(self, shapes: Sequence[Sequence[int]], types: Sequence[str]) -> None:
+        self._shapes = [(ctypes.c_int64 * len(shape))(*shape) for shape in shapes]
+        self.ranks = (ctypes.c_int * len(shapes))(*map(len, shapes))
+        self.shapes = (ctypes.c_void_p * len(shapes))(*map(ctypes.addressof, self._shapes))
+        self.types = (ctypes.c_char_p * len(types))(*(name.encode() for name in types))
+
+
+class Library:
+    """The loaded kernels. Their settings hold for the whole process.
+
+    Attributes:
+        supported: The `INSTRUCTIONS` that this processor has.
+        instructions: Those in use.
+        blas: The BLAS in use, "onednn" or "openblas".
+        threads: The number of threads.
+    """
+
+    def __init__(self, path: Path = PATH) -> None:
+        self.path = path
+        try:
+            self._c = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise Unavailable(f"its library does not load: {error}") from None
+        self._c.mso_message.restype = ctypes.c_char_p
+        self._c.mso_workspace.restype = self._c.mso_take_work.restype = ctypes.c_int64
+        if self._c.mso_version() != words.VERSION:
+            raise Unavailable("its library was built from other sources; install ms_optim again")
+        self.supported = tuple(
+            name for index, name in enumerate(INSTRUCTIONS) if self._c.mso_supports(index)
+        )
+        self.use_threads(machine.thread_count())
+        self._choose_blas()
+        self._choose_instructions()
+
+    def use_threads(self, count: int) -> None:
+        self._check(self._c.mso_use_threads(checks.integer("the number of threads", count)))
+        self.threads = count
+
+    def use_instructions(self, name: str) -> None:
+        checks.choice("instruction set (MS_OPTIM_ISA) for this processor", name, self.supported)
+        self._check(self._c.mso_use_instructions(INSTRUCTIONS.index(name)))
+        self.instructions = name
+
+    def use_blas(self, kind: str) -> None:
+        sgemm = machine.find_sgemm(checks.choice("BLAS (MS_OPTIM_BLAS)", kind, machine.BLAS_KINDS))
+        self._check(self._c.mso_use_blas(machine.BLAS_KINDS.index(kind), sgemm))
+        self.blas = kind
+
+    def workspace_bytes(self) -> int:
+        """The most memory that one thread keeps between steps."""
+        return int(self._c.mso_workspace())
+
+    def release_workspace(self) -> None:
+        self._check(self._c.mso_release_workspace())
+
+    def take_flops(self) -> int:
+        """The operations of all matrix products since this was last asked."""
+        return int(self._c.mso_take_work())
+
+    def call(self, name: str, addresses: Sequence[int], signature: Signature) -> None:
+        data = (ctypes.c_void_p * len(addresses))(*addresses)
+        arguments = data, signature.ranks, signature.shapes, signature.types
+        self._check(getattr(self._c, name)(len(addresses), *arguments, None, None))
+
+    def call_on_arrays(self, name: str, *arrays: np.ndarray) -> None:
+        """`call`, on contiguous arrays."""
+        signature = Signature([a.shape for a in arrays], [a.dtype.name for a in arrays])
+        self.call(name, [array.ctypes.data for array in arrays], signature)
+
+    def _check(self, status: int) -> None:
+        if status:
+            message = f"the native kernel failed: {self._c.mso_message().decode()}"
+            raise _ERRORS.get(status, RuntimeError)(message)
+
+    def _choose_blas(self) -> None:
+        # oneDNN is MindSpore's private copy, so nothing about it is taken on trust.
+        forced = os.environ.get("MS_OPTIM_BLAS")
+        reasons = []
+        for kind in [forced] if forced else machine.BLAS_KINDS:
+            try:
+                self.use_blas(kind)
+                if self._error("float32") < 1e-5:
+                    return
+                reasons.append(f"{kind} gives wrong products")
+            except (OSError, RuntimeError) as error:
+                reasons.append(f"{kind}: {error}")
+        raise Unavailable(f"it has no BLAS ({'; '.join(reasons)})")
+
+    def _choose_instructions(self) -> None:
+        if forced := os.environ.get("MS_OPTIM_ISA"):
+            return self.use_instructions(forced)
+        for name in reversed(self.supported):
+            # Intel's AVX512-BF16 product has half the rate of its float32 one; AMD's has double.
+            if name == "avx512_bf16" and "AuthenticAMD" not in machine.cpu_info("vendor_id"):
+                continue
+            self.use_instructions(name)
+            if self._error("bfloat16") < 2e-2:
+                return
+            warnings.warn(f"ms_optim does not use {name}: it failed its self-check", stacklevel=2)
+
+    def _error(self, precision: str) -> float:
+        """The relative error of three cubic steps, on a tall and a wide matrix."""
+        steps = [(1.5, -0.5, 0.0, restart) for restart in (False, True, True)]
+        tall = np.random.default_rng(0).standard_normal((300, 120), np.float32)
+        exact = tall.astype(np.float64) / np.linalg.norm(tall)
+        for _ in steps:
+            exact = 1.5 * exact - 0.5 * exact @ (exact.T @ exact)
+        inputs = tall, tall.T.copy()
+        outputs = [np.zeros_like(matrix) for matrix in inputs]
+        plan = words.encode(words.iteration(precision, steps))
+        self.call_on_arrays("mso_orthogonalize", plan, *inputs, *outputs)
+        errors = np.stack([outputs[0], outputs[1].T]) - exact
+        return float(np.linalg.norm(errors) / np.linalg.norm(exact))
+
+
+@cache
+def load() -> Library:
+    """Return the process's one `Library`, or raise `Unavailable`."""
+    if not PATH.is_file():
+        raise Unavailable("its library was not built; install ms_optim on Linux with g++ present")
+    if ":" in str(PATH):
+        raise Unavailable(f"MindSpore cannot load a library whose path holds ':' ({PATH})")
+    allowed = os.environ.get("MS_CUSTOM_AOT_WHITE_LIST")
+    if allowed and allowed not in str(PATH.parent):
+        raise Unavailable(f"MS_CUSTOM_AOT_WHITE_LIST does not allow {PATH.parent}")
+    return Library()

@@ -1,0 +1,74 @@
+"""What this machine offers the kernels: cores, and a BLAS."""
+
+import ctypes
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+BLAS_KINDS = ("onednn", "openblas")  # in the order of csrc/blas.h
+
+
+def thread_count() -> int:
+    """The least of the process's affinity, its container's CPU quota and `OMP_NUM_THREADS`."""
+    limits = [len(os.sched_getaffinity(0)), *quotas()]
+    with suppress(ValueError):
+        limits.append(int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]))
+    return min(limit for limit in limits if limit > 0)
+
+
+def quotas(root: Path = Path("/")) -> Iterator[int]:
+    """The CPU quota, in cores rounded up, of the process's control group and each one above it."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        relative = Path(group.lstrip("/"))
+        for level in (relative, *relative.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                if int(quota) > 0:
+                    yield math.ceil(int(quota) / int(period))
+
+
+def cpu_info(key: str) -> str:
+    """The first processor's entry `key` in /proc/cpuinfo, or ""."""
+    with suppress(OSError), open("/proc/cpuinfo") as file:
+        for line in file:
+            name, _, value = line.partition(":")
+            if name.strip() == key:
+                return value.strip()
+    return ""
+
+
+def find_sgemm(kind: str) -> Any:
+    """Return a BLAS's single-threaded `sgemm`, or raise OSError."""
+    if kind == "onednn":
+        # MindSpore's build runs on the calling thread unless it is handed a thread pool.
+        return _symbol(_open("mindspore", "lib/libdnnl.so*"), "dnnl_sgemm")
+    library = _open("scipy_openblas32", "lib/libscipy_openblas*.so")
+    _symbol(library, "scipy_openblas_set_num_threads")(1)
+    return _symbol(library, "scipy_cblas_sgemm")
+
+
+def _open(package: str, pattern: str) -> ctypes.CDLL:
+    spec = find_spec(package)
+    for folder in (spec and spec.submodule_search_locations) or ():
+        for path in sorted(Path(folder).glob(pattern)):
+            return ctypes.CDLL(str(path))
+    raise OSError(f"there is no {package}/{pattern}")
+
+
+def _symbol(library: ctypes.CDLL, name: str) -> Any:
+    try:
+        return getattr(library, name)
+    except AttributeError as error:
+        raise OSError(str(error)) from None
