@@ -1,0 +1,55 @@
+"""What Muon asks of a model. The methods and their meaning are MindFormers'."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from mindspore import Parameter, Tensor
+
+Split = Callable[[str, Tensor], Sequence[Tensor]]
+Merge = Callable[[str, list[Tensor]], Tensor]
+
+
+@runtime_checkable
+class MuonModel(Protocol):
+    """Describes a network's matrices to Muon. `ModelLayout` is a ready implementation.
+
+    A model may also have `holds_experts(name) -> bool`, for a parameter that is sharded by whole
+    experts and whose split takes any number of them. Without it, experts are the parameters with
+    `mlp.experts.weight` in their name.
+    """
+
+    def get_gpt_transformer_config(self) -> Any:
+        """An object with `tensor_model_parallel_size` and `data_parallel_size`."""
+
+    def get_muon_filter(self) -> Callable[[Parameter], bool]:
+        """A function that says whether a parameter gets Muon."""
+
+    def make_model_muon_fns(self) -> tuple[Split, Merge]:
+        """Graph code that splits a whole, unsharded parameter into matrices, and merges them."""
+
+    def get_param_layer_indices(self, params: Sequence[Parameter]) -> Any:
+        """Each parameter's layer. It is passed back to `apply_qk_clip_scaling` as it came."""
+
+    def get_tp_dims(self, params: Sequence[Parameter]) -> Sequence[int]:
+        """The dimension along which tensor parallelism cuts each parameter, or -1."""
+
+    def get_op_groups_info(
+        self, params: Sequence[Parameter], op: int
+    ) -> tuple[Sequence[int], Sequence[str]]:
+        """Each parameter's optimizer-parallel size, and its group's name or ""."""
+
+    def apply_qk_clip_scaling(
+        self, params: Any, names: Any, layers: Any, threshold: Tensor, split: Split, merge: Merge
+    ) -> Sequence[tuple[int, Tensor]]:
+        """Graph code, run after the update: the index and new weights of each clipped parameter."""
+
+
+def check_model(model: Any) -> None:
+    """Raise TypeError, naming them, if `model` lacks methods of the protocol."""
+    methods = [name for name in vars(MuonModel) if not name.startswith("_")]
+    missing = [name for name in methods if not callable(getattr(model, name, None))]
+    if missing:
+        raise TypeError(
+            f"model: {type(model).__name__} lacks {', '.join(missing)}; give an object with the "
+            "methods of ms_optim.MuonModel, such as a ModelLayout, or no model"
+        )

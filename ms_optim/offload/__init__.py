@@ -1,0 +1,5 @@
+"""Optimizer state one tier down."""
+
+from .budget import Offload
+
+__all__ = ["Offload"]

@@ -1,0 +1,52 @@
+"""AdamW, with MindFormers' arguments and attributes."""
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor
+
+from .. import checks
+from ..offload import Offload
+from .adam import Adam
+
+
+class AdamW(Adam):
+    """`Adam` with decoupled weight decay (Loshchilov and Hutter).
+
+    Args:
+        use_fused: Accepted for MindFormers' configs. Both values give the same update.
+        swap: The same as `offload=Offload("all")`.
+
+    The other arguments are `Adam`'s. `beta1`, `beta2` and `eps` are Tensors that show the values
+    given; assigning to them changes nothing.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        learning_rate: Any = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Any = 0.0,
+        use_fused: bool = False,
+        amsgrad: bool = False,
+        maximize: bool = False,
+        swap: bool = False,
+        *,
+        backend: str = "auto",
+        offload: Offload | None = None,
+    ) -> None:
+        checks.flag("use_fused", use_fused)
+        if checks.flag("swap", swap):
+            if offload is not None and getattr(offload, "budget", None) != "all":
+                raise ValueError(f"swap=True means Offload('all'), but offload is {offload!r}")
+            offload = offload or Offload("all")
+        super().__init__(
+            *(params, learning_rate, betas, eps, weight_decay),
+            amsgrad=amsgrad,
+            maximize=maximize,
+            backend=backend,
+            offload=offload,
+        )
+        self.use_fused, self.swap = use_fused, swap
+        self.beta1, self.beta2, self.eps = (Tensor([float(x)], ms.float32) for x in (*betas, eps))

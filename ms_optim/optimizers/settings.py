@@ -1,0 +1,72 @@
+"""The numbers that may change from one update to the next."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mindspore as ms
+from mindspore import Parameter, Tensor, nn
+
+
+class Settings(nn.Cell):
+    """`settings()` gives each distinct rate and decay of this update, as float32 scalars.
+
+    The stock `get_lr()` would evaluate a group's schedule once for each of its parameters.
+
+    Attributes:
+        rates: For each parameter, the place of its rate in the result.
+        decays: The same for its weight decay.
+        momentum: The place of the scheduled momentum, or -1.
+    """
+
+    def __init__(self, optimizer: nn.Optimizer) -> None:
+        super().__init__(auto_prefix=False)
+        self.global_step = optimizer.global_step
+        self.sources = nn.CellList(auto_prefix=False)
+        count = len(optimizer.parameters)
+        rates = optimizer.learning_rate
+        self.rates = self._add(list(rates) if optimizer.is_group_lr else [rates] * count, id)
+        decays = optimizer.weight_decay
+        self.decays = self._add(decays if optimizer.is_group else [decays] * count, _decay_key)
+        self.momentum = -1
+
+    def _add(self, values: Sequence[Any], key: Callable[[Any], Any]) -> tuple[int, ...]:
+        places: dict[Any, int] = {}
+        for value in values:
+            if key(value) not in places:
+                places[key(value)] = len(self.sources)
+                self.sources.append(_Source(value))
+        return tuple(places[key(value)] for value in values)
+
+    def follow_momentum(self, schedule: nn.Cell) -> None:
+        (self.momentum,) = self._add([schedule], id)
+
+    def rate_schedules(self) -> list[nn.Cell]:
+        sources = (self.sources[place] for place in dict.fromkeys(self.rates))
+        return [source.value for source in sources if source.scheduled]
+
+    def construct(self) -> tuple[Tensor, ...]:
+        return tuple([source(self.global_step) for source in self.sources])
+
+    def directly(self) -> tuple[Tensor, ...]:
+        """The same from Python, starting a graph only for a schedule."""
+        if any(source.scheduled for source in self.sources):
+            return self()
+        return tuple(source.value for source in self.sources)
+
+
+class _Source(nn.Cell):
+    def __init__(self, value: Tensor | Parameter | nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.value, self.scheduled = value, isinstance(value, nn.Cell)
+
+    def construct(self, step: Tensor) -> Tensor:
+        if not self.scheduled:
+            return self.value
+        value = self.value(step)
+        if not isinstance(value, Tensor):
+            return Tensor(value, ms.float32)
+        return value.astype(ms.float32).reshape(())
+
+
+def _decay_key(decay: Any) -> Any:
+    return id(decay) if isinstance(decay, nn.Cell) else float(decay)

@@ -1,0 +1,48 @@
+"""The parameters that one rule updates in stock operators, and their float32 masters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mindspore as ms
+from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+
+from .settings import Settings
+from .state import State
+
+
+class Subset(nn.Cell):
+    """Holds what belongs to the parameters at `indices`, in tuples to map over."""
+
+    def __init__(
+        self, indices: Sequence[int], params: Sequence[Parameter], state: State, settings: Settings
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        self.indices = tuple(indices)
+        self.weights, self.masters = self.among(params), self.among(state.masters)
+        self.rates = tuple(settings.rates[index] for index in indices)
+        self.decays = tuple(settings.decays[index] for index in indices)
+        self.momentum = settings.momentum
+
+    def among(self, params: Any) -> ParameterTuple:
+        return ParameterTuple(params[index] for index in self.indices)
+
+
+def widen(value: Tensor) -> Tensor:
+    return value if value.dtype == ms.float32 else value.astype(ms.float32)
+
+
+def read(weight: Parameter, master: Parameter) -> Tensor:
+    """The float32 weight. Where the master no longer rounds to it, someone has set the weight."""
+    if weight.dtype == ms.float32:
+        return weight
+    seen = weight.astype(ms.float32)
+    return ops.select(master.astype(weight.dtype).astype(ms.float32) == seen, master, seen)
+
+
+def write(weight: Parameter, master: Parameter, value: Tensor) -> Tensor:
+    done = ops.assign(master, value)
+    if weight.dtype == ms.bfloat16:
+        weight.copy_(value.astype(ms.bfloat16))  # CPU has no Assign for bfloat16
+    elif weight.dtype == ms.float16:
+        ops.assign(weight, value.astype(ms.float16))
+    return done
