@@ -12,10 +12,13 @@ __version__ = "0.1.0"
 _MODULES = {
     "newton_schulz": ("orthogonalize",),
     "optimizers": ("Adam", "AdamW", "Lamb", "Muon"),
-    "model": ("MuonModel",),
+    "model": (
+        *("Attention", "Experts", "Fused", "LatentAttention"),
+        *("MaxLogits", "ModelLayout", "MuonModel", "Shard"),
+    ),
     "offload": ("Offload",),
     "schedules": ("MultiStepLR", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"),
-    "training": ("TrainStep", "from_config"),
+    "training": ("LossScale", "TrainStep", "from_config"),
     "swap": ("SwapConfig", "SwapManager", "SwapRunningStage"),
     "trainer": ("Hook", "Trainer", "TrainerStages", "build_trainer"),
 }

@@ -1,5 +1,10 @@
+import shutil
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+from ms_optim import native
 
 settings.register_profile(
     "seeded",
@@ -18,3 +23,23 @@ def graph_mode():
     import mindspore as ms
 
     ms.set_context(mode=ms.GRAPH_MODE)
+
+
+@pytest.fixture(params=["native", "graph"])
+def backend(request):
+    """Each back end. The native one is skipped only where there is no compiler to build it."""
+    if request.param == "native":
+        request.getfixturevalue("library")
+    return request.param
+
+
+@pytest.fixture
+def library():
+    """The native library, with its settings restored afterwards."""
+    if sys.platform != "linux" or not (native.library.PATH.exists() or shutil.which("g++")):
+        pytest.skip("the native library needs Linux and a compiler")
+    loaded = native.load()
+    before = loaded.instructions, loaded.blas, loaded.threads
+    yield loaded
+    for restore, value in zip((loaded.use_instructions, loaded.use_blas, loaded.use_threads), before):
+        restore(value)

@@ -45,4 +45,7 @@ def _coefficients(text: str, steps: int | None) -> Any:
         triples = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"ns_coefficients is not a JSON list of triples: {error}") from None
+    from ms_optim.newton_schulz.coefficients import resolve
+
+    resolve(triples, steps)
     return triples

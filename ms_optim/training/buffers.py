@@ -3,9 +3,8 @@
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
+from ..model.routing import MAX_LOGITS
 from .precision import NORMS
-
-MAX_LOGITS = "max_logits_val"
 
 
 class Buffers(nn.Cell):

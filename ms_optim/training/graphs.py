@@ -7,10 +7,11 @@ from typing import Any
 
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
+from ..optimizers.subset import widen
 from .buffers import Buffers
 from .gradients import call, pack
 from .loss_scale import Scaler
-from .update import Update, widen
+from .update import Update
 
 
 class Forward(nn.Cell):

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Sequence
 
+import mindspore as ms
 from mindspore import Tensor, nn, ops
 
+from ..native.kernel import Kernel
 from ..parallel import ShardLayout
-from .replicas import by_replicas, pick
+from ..tuples import pick
+from .replicas import by_replicas
 
 
 class GlobalNorm(nn.Cell):
@@ -15,8 +18,9 @@ class GlobalNorm(nn.Cell):
     The 2-norm is not finite if any entry on any rank is not, so it is also the test of overflow.
     """
 
-    def __init__(self, layouts: Sequence[ShardLayout], order: float = 2.0) -> None:
+    def __init__(self, layouts: Sequence[ShardLayout], order: float, native: bool) -> None:
         super().__init__(auto_prefix=False)
+        self.kernel = Kernel("mso_global_norm", [((1,), ms.float32)]) if native else None
         self.order, self.largest = order, math.isinf(order)
         self.sharded = any(layout.sharded for layout in layouts)
         if self.sharded:
@@ -34,6 +38,8 @@ class GlobalNorm(nn.Cell):
         return self.local((self.all_gather(ops.stack(parts)),))
 
     def local(self, values: tuple[Tensor, ...]) -> Tensor:
+        if self.order == 2 and self.kernel is not None:
+            return self.kernel(*values)[0].reshape(())
         if self.order == 2:
             return ops.sqrt(ops.addn(ops.HyperMap()(_sum_of_squares, values)))
         largest = ops.amax(ops.stack(ops.HyperMap()(_largest, values)))

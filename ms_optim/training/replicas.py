@@ -7,6 +7,7 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from ..parallel import ShardLayout, group_name, rank
+from ..tuples import pick
 
 
 def by_replicas(layouts: Sequence[ShardLayout]) -> dict[tuple[int, ...], tuple[int, ...]]:
@@ -15,11 +16,6 @@ def by_replicas(layouts: Sequence[ShardLayout]) -> dict[tuple[int, ...], tuple[i
     for index, layout in enumerate(layouts):
         groups.setdefault(layout.replicas, []).append(index)
     return {replicas: tuple(indices) for replicas, indices in groups.items()}
-
-
-def pick(values: tuple[Tensor, ...], indices: tuple[int, ...]) -> tuple[Tensor, ...]:
-    """Graph code: the values at `indices`."""
-    return ops.HyperMap()(ops.partial(_item, values), indices)
 
 
 class Average(nn.Cell):
@@ -87,10 +83,6 @@ class _Broadcast(nn.Cell):
         value = self.all_reduce(value if self.first else ops.zeros_like(value))
         weight.copy_(value.astype(weight.dtype))
         return value.reshape(-1)[:1]
-
-
-def _item(values: tuple[Tensor, ...], index: int) -> Tensor:
-    return values[index]
 
 
 def _flat(value: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
+from ..native.kernel import choose_backend
+from ..optimizers.subset import widen
 from ..parallel import ShardLayout
 from .buffers import Buffers
 from .loss_scale import Scaler
@@ -34,8 +36,9 @@ class Update(nn.Cell):
         self.rescales = scaler.active or micro_batches > 1 or clip_norm is not None
         replicated = any(len(layout.replicas) > 1 for layout in layouts)
         self.average = Average(layouts) if replicated else None
-        self.two_norm = GlobalNorm(layouts)
-        self.other_norm = None if norm_type == 2 else GlobalNorm(layouts, norm_type)
+        native = choose_backend(getattr(optimizer, "backend", "auto")) == "native"
+        self.two_norm = GlobalNorm(layouts, 2, native)
+        self.other_norm = None if norm_type == 2 else GlobalNorm(layouts, norm_type, native)
         # A stock optimizer has no float32 masters, and wants each gradient in its weight's type.
         self.narrows = not hasattr(optimizer, "state_slots")
         self.grad_norm = Parameter(Tensor(0, ms.float32), "train_step.grad_norm", False)
@@ -70,10 +73,6 @@ class Update(nn.Cell):
         if self.scaler.dynamic:
             self.scaler(finite)
         return finite
-
-
-def widen(grad: Tensor) -> Tensor:
-    return grad if grad.dtype == ms.float32 else grad.astype(ms.float32)
 
 
 def _narrow(grad: Tensor, weight: Parameter) -> Tensor:

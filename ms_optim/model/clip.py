@@ -1,0 +1,69 @@
+"""QK-clip (Kimi K2) for declared attention layers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from mindspore import ParameterTuple, Tensor, nn, ops
+
+from ..parallel import ShardLayout, groups, shapes_are_global
+from ..parallel.collectives import AllGather
+from ..tuples import each
+from .attention import Rows
+from .max_logits import MaxLogits
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One attention layer: its heads, its recorder, and its weights and biases by name."""
+
+    heads: int
+    recorder: MaxLogits
+    rows: Mapping[str, Rows]
+
+
+class HeadScales(nn.Cell):
+    """`scales(threshold)` gives a table of 1, √γ and γ for all heads, and resets the recorders.
+
+    γ is threshold/S for a head whose largest logit S is above the threshold, and otherwise 1.
+
+    Attributes:
+        lookups: For each weight or bias, the place in that table of each row on this rank.
+    """
+
+    def __init__(self, layers: Sequence[Layer], layouts: Mapping[str, ShardLayout], tp: int) -> None:
+        super().__init__(auto_prefix=False)
+        self.running = ParameterTuple(layer.recorder.max_logits_val for layer in layers)
+        self.latest = ParameterTuple(layer.recorder.latest for layer in layers)
+        *starts, width = accumulate((layer.recorder.heads for layer in layers), initial=0)
+        ranks = range(1) if shapes_are_global() else groups.stage_ranks()
+        # CPU has no AllReduce max.
+        self.gather = AllGather(ranks) if len(ranks) > 1 else None
+        self.parts = min(tp, len(ranks))
+        self.own = tuple(start + groups.rank() % self.parts * width for start in starts)
+        self.lookups = {}
+        for layer, start in zip(layers, starts):
+            for name, rows in layer.rows.items():
+                part, head = np.divmod(rows.heads, layer.recorder.heads)
+                places = rows.powers * self.parts * width + part * width + start + head
+                here = slice(None) if shapes_are_global() else layouts[name].slices[0]
+                self.lookups[name] = Tensor(places[here].astype(np.int32))
+
+    def construct(self, threshold: Tensor, after: Any) -> Tensor:
+        largest = ops.concat(self.running)
+        if self.gather is not None:
+            by_rank = self.gather(largest, after).reshape(-1, self.parts * largest.shape[0])
+            largest = ops.amax(by_rank, 0)
+        each(ops.partial(_reset, largest), self.own, self.running, self.latest)
+        ones = ops.ones_like(largest)
+        above = ops.logical_and(largest > threshold, ops.isfinite(largest))
+        gamma = ops.select(above, threshold / ops.select(above, largest, ones), ones)
+        return ops.concat((ones, ops.sqrt(gamma), gamma))
+
+
+def _reset(largest: Tensor, start: int, running: Any, latest: Any) -> Tensor:
+    seen = ops.slice(largest, (start,), running.shape)
+    ops.assign(latest, seen)
+    return ops.assign(running, ops.depend(ops.zeros_like(seen), seen))

@@ -1,0 +1,203 @@
+"""The model protocol from declarations, so that a user writes no graph code."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from types import SimpleNamespace
+from typing import Any
+
+from mindspore import Parameter, Tensor, nn, ops
+
+from .. import checks
+from ..parallel import ShardLayout, group_name, groups, plan_layouts
+from ..parallel.agreement import Facts, agree
+from .attention import Attention, LatentAttention, Rows
+from .clip import HeadScales, Layer
+from .max_logits import MaxLogits
+from .protocol import Merge, Split
+from .routing import default_route
+from .splits import Cutter, Experts, Fused
+
+
+@dataclass(frozen=True)
+class Shard:
+    """How a parameter is spread: cut along `tp_dim`, unless -1, and each part's rows in `op`."""
+
+    tp_dim: int = -1
+    op: int = 1
+
+
+class ModelLayout(nn.Cell):
+    """A `MuonModel` for any network. Under `msrun`, all ranks build it together.
+
+    Parameters are named by shell patterns, such as "blocks.*.qkv.weight". The first pattern that
+    matches a parameter counts, and one that matches nothing is an error.
+
+    Args:
+        network: The network, whose parameters are this rank's shards.
+        fused: For weights that hold several matrices, a `Fused` or `Experts` by pattern.
+        attention: `Attention` or `LatentAttention` layers to clip. Each holds a `MaxLogits`.
+        shards: A `Shard` by pattern. Other parameters are whole on every rank.
+        tensor_parallel: The number of consecutive ranks that a `tp_dim` is cut among.
+        adamw: Patterns of parameters that get AdamW, whatever the default routing says.
+        muon: The same for Muon.
+    """
+
+    def __init__(
+        self,
+        network: nn.Cell,
+        *,
+        fused: Mapping[str, Fused | Experts] | None = None,
+        attention: Attention | LatentAttention | Sequence[Attention | LatentAttention] = (),
+        shards: Mapping[str, Shard] | None = None,
+        tensor_parallel: int = 1,
+        adamw: Sequence[str] = (),
+        muon: Sequence[str] = (),
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        if not isinstance(network, nn.Cell):
+            raise TypeError(f"network must be an nn.Cell, but got {type(network).__name__}")
+        params = list(network.get_parameters())
+        self._names = {id(param): param.name for param in params}
+        self._layouts: dict[str, ShardLayout] = {}
+        kinds = list(attention) if isinstance(attention, list | tuple) else [attention]
+
+        def match() -> Facts:
+            self._tp = checks.integer("tensor_parallel", tensor_parallel)
+            self._fused = self._by_name("fused", fused or {}, (Fused, Experts))
+            self._shards = self._by_name("shards", shards or {}, (Shard,))
+            routes = {**dict.fromkeys(_listed(adamw), False), **dict.fromkeys(_listed(muon), True)}
+            self._routes = self._by_name("adamw or muon", routes, (bool,))
+            self._latent = any(isinstance(kind, LatentAttention) for kind in kinds)
+            return {}
+
+        def describe() -> Facts:
+            layers = [layer for kind in kinds for layer in self._layers(network, kind)]
+            implied = {n: r.fused for layer in layers for n, r in layer.rows.items() if r.fused}
+            cuts = {
+                name: (rule.cut(name, shape := self._layouts[name].whole_shape), shape)
+                for name, rule in {**implied, **self._fused}.items()
+            }
+            self.cutter = Cutter(cuts)
+            self._found = layers
+            heads = {name: layer.heads for layer in layers for name in layer.rows}
+            return {n: {"split": cuts.get(n), "heads": heads.get(n)} for n in (*cuts, *heads)}
+
+        agree(match)
+        layouts = plan_layouts(params, self, [True] * len(params))
+        self._layouts = {param.name: layout for param, layout in zip(params, layouts)}
+        agree(describe)
+        self.scales = HeadScales(self._found, self._layouts, self._tp) if self._found else None
+
+    def get_gpt_transformer_config(self) -> SimpleNamespace:
+        return SimpleNamespace(
+            multi_latent_attention=self._latent,
+            tensor_model_parallel_size=self._tp,
+            data_parallel_size=max(len(groups.stage_ranks()) // self._tp, 1),
+        )
+
+    def get_muon_filter(self) -> Callable[[Parameter], bool]:
+        return lambda param: self._routes.get(param.name, default_route(param)[0])
+
+    def make_model_muon_fns(self) -> tuple[Split, Merge]:
+        return self.cutter.split, self.cutter.merge
+
+    def holds_experts(self, name: str) -> bool:
+        return isinstance(self._fused.get(name), Experts)
+
+    def get_param_layer_indices(self, params: Sequence[Parameter]) -> tuple[int, ...]:
+        """The attention layer that clips each parameter, or -1."""
+        layers = {name: n for n, layer in enumerate(self._found) for name in layer.rows}
+        if missing := set(layers) - {param.name for param in params}:
+            raise ValueError(f"{min(missing)}: QK-clip scales it, but the optimizer does not hold it")
+        return tuple(layers.get(param.name, -1) for param in params)
+
+    def get_tp_dims(self, params: Sequence[Parameter]) -> tuple[int, ...]:
+        for param in params:
+            if (known := self._names.get(id(param), param.name)) != param.name:
+                raise ValueError(
+                    f"{param.name}: it was named {known} when the ModelLayout was built; build "
+                    "the layout after wrapping the network"
+                )
+        return tuple(self._shards.get(param.name, Shard()).tp_dim for param in params)
+
+    def get_op_groups_info(
+        self, params: Sequence[Parameter], op: int
+    ) -> tuple[tuple[int, ...], tuple[str, ...]]:
+        sizes = tuple(self._shards.get(param.name, Shard()).op for param in params)
+        return sizes, tuple(_op_group(self._layouts.get(param.name)) for param in params)
+
+    def apply_qk_clip_scaling(
+        self, params: Any, names: Any, layers: Any, threshold: Tensor, split: Any, merge: Any
+    ) -> list[tuple[int, Tensor]]:
+        if self.scales is None:
+            return []
+        indices = _clipped(layers)
+        table = self.scales(threshold, params[indices[0]].value())
+        return [(i, _scale(params[i], table, self.scales.lookups[names[i]])) for i in indices]
+
+    def _by_name(self, label: str, rules: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
+        if not isinstance(rules, Mapping):
+            raise TypeError(f"{label} must be a dict by pattern, but got {rules!r}")
+        result: dict[str, Any] = {}
+        for pattern, rule in rules.items():
+            if not isinstance(rule, kinds):
+                wanted = " or ".join(kind.__name__ for kind in kinds)
+                raise TypeError(f"{label}: {pattern!r} must have a {wanted}, but has {rule!r}")
+            result = {**dict.fromkeys(self._matching(label, pattern), rule), **result}
+        return result
+
+    def _matching(self, label: str, pattern: str) -> list[str]:
+        names = [name for name in self._names.values() if fnmatchcase(name, pattern)]
+        if not names:
+            hint = checks.nearest(pattern, self._names.values())
+            raise ValueError(f"{label}: {pattern!r} matches no parameter{hint}")
+        return names
+
+    def _layers(self, network: nn.Cell, kind: Any) -> list[Layer]:
+        if not isinstance(kind, Attention | LatentAttention):
+            raise TypeError(f"attention must hold Attention or LatentAttention, but has {kind!r}")
+        first = kind.weights()[0]
+        names = self._matching("attention", f"{kind.scope}.{first}" if kind.scope else first)
+        recorders = [cell for _, cell in network.cells_and_names() if isinstance(cell, MaxLogits)]
+        return [self._layer(kind, name.removesuffix(first), recorders) for name in names]
+
+    def _layer(self, kind: Any, prefix: str, recorders: Sequence[MaxLogits]) -> Layer:
+        def count(weight: str) -> tuple[str, int]:
+            name = self._matching("attention", prefix + weight)[0]
+            if len(shape := self._layouts[name].whole_shape) != 2:
+                raise ValueError(f"{name}: an attention weight must be a matrix, not {shape}")
+            return name, shape[0]
+
+        rows = kind.rows(count)
+        for name, own in list(rows.items()):
+            if (bias := name.removesuffix("weight") + "bias") in self._layouts:
+                if self._layouts[bias].whole_shape != own.heads.shape:
+                    raise ValueError(f"{bias}: it must be sharded by rows, as its weight is")
+                rows[bias] = Rows(own.heads, own.powers)
+        inside = [cell for cell in recorders if cell.max_logits_val.name.startswith(prefix)]
+        label = prefix.rstrip(".") or "the network"
+        if len(inside) != 1:
+            raise ValueError(f"{label}: QK-clip needs one MaxLogits in it, not {len(inside)}")
+        if kind.heads not in (inside[0].heads, inside[0].heads * self._tp):
+            raise ValueError(f"{label}: its MaxLogits has {inside[0].heads} of {kind.heads} heads")
+        return Layer(kind.heads, inside[0], rows)
+
+
+def _listed(patterns: Sequence[str]) -> Sequence[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+def _op_group(layout: ShardLayout | None) -> str:
+    if layout is None or layout.op == 1:
+        return ""
+    return group_name(layout.group[layout.group.index(layout.rank) % layout.tp :: layout.tp])
+
+
+@ops.constexpr
+def _clipped(layers: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(index for index, layer in enumerate(layers) if layer >= 0)
+
+
+def _scale(weight: Tensor, table: Tensor, lookup: Tensor) -> Tensor:
+    return weight * ops.gather(table, lookup, 0).reshape((-1,) + (1,) * (weight.ndim - 1))

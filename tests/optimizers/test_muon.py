@@ -1,0 +1,202 @@
+import mindspore as ms
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mindspore import Parameter, Tensor, ops
+
+from ms_optim import Muon, MuonModel
+from ms_optim.accuracy import oracle, reference
+from ms_optim.accuracy.network import FixtureModel
+from tests.support import array, error, gradients, normal, parameters, tensors
+
+
+def update(gradient, **options):
+    """The X of one step from a zero weight."""
+    weight = Parameter(np.zeros(gradient.shape, np.float32), "w")
+    Muon([weight], learning_rate=1.0, **options)((Tensor(gradient),))
+    return -array(weight)
+
+
+class Model(FixtureModel):
+    def __init__(self, split, merge):
+        self.functions = split, merge
+
+    def make_model_muon_fns(self):
+        return self.functions
+
+    def apply_qk_clip_scaling(self, params, names, layers, threshold, split, merge):
+        return []
+
+
+def uneven(name, x):
+    return [x[:20], x[20:]]
+
+
+def stacked(name, pieces):
+    return ops.concat(pieces)
+
+
+def experts(name, x):
+    return [x.reshape(4, 6, 8)[:, :, :3], x.reshape(4, 6, 8)[:, :, 3:]]
+
+
+def unexperts(name, pieces):
+    return ops.concat(pieces, 2).reshape(24, 8)
+
+
+def transposed(name, x):
+    return [x.transpose(1, 0)]
+
+
+def untransposed(name, pieces):
+    return pieces[0].transpose(1, 0)
+
+
+@pytest.mark.parametrize("piece_scale", ["own", "last"])
+@pytest.mark.parametrize(
+    ("split", "merge", "numpy_merge"),
+    [
+        (uneven, stacked, np.concatenate),
+        (experts, unexperts, lambda pieces: np.concatenate(pieces, 2).reshape(24, 8)),
+        (transposed, untransposed, lambda pieces: pieces[0].T),
+    ],
+)
+def test_a_models_splits_work_with_the_variants(backend, split, merge, numpy_merge, piece_scale):
+    (weight,) = parameters({"w": (24, 8)})
+    options = {"piece_scale": piece_scale, "neuron_beta": 0.8, "cautious_decay": True}
+    start = array(weight)
+    rule = reference.Muon(start, split=lambda x: split("w", x), merge=numpy_merge, **options)
+    optimizer = Muon([weight], model=Model(split, merge), backend=backend, **options)
+    for step in range(3):
+        optimizer(tensors(gradients([weight], step)))
+        rule.step(gradients([weight], step)[0])
+    assert error(array(weight), rule.weight, start) < 1e-4
+    side_by_side = np.hstack([np.atleast_2d(means) for means in rule.neuron_v])
+    np.testing.assert_allclose(array(optimizer.neuron_v[0]), side_by_side, rtol=1e-3)
+
+
+@given(st.integers(1, 3), st.integers(1, 150), st.integers(1, 150), st.integers(-30, 30))
+def test_the_update_is_the_svds_for_any_shape_and_scale(count, rows, columns, exponent):
+    gradient = normal((count, rows, columns))
+    expected = oracle.orthogonalize(gradient) * 0.2 * max(rows, columns) ** 0.5
+    assert error(update(gradient * np.float32(10.0**exponent)), expected) < 1e-3
+
+
+def test_a_tiny_gradient_gives_the_update_of_the_unscaled_one(backend):
+    gradient = normal((4, 8))
+    expected = oracle.orthogonalize(gradient) * 0.2 * 8**0.5
+    assert error(update(gradient * np.float32(1e-12), backend=backend), expected) < 1e-4
+
+
+def test_a_large_float16_gradient_does_not_overflow(backend):
+    gradient = (300 * np.sign(normal((16, 32)))).astype(np.float16)
+    expected = oracle.orthogonalize(gradient) * 0.2 * 32**0.5
+    assert error(update(gradient, backend=backend), expected) < 1e-4
+
+
+def test_a_kernel_is_scaled_as_one_matrix(backend):
+    gradient = normal((16, 8, 3, 3))
+    expected = oracle.orthogonalize(gradient.reshape(16, 72)) * 0.2 * 72**0.5
+    assert error(update(gradient, backend=backend).reshape(16, 72), expected) < 1e-4
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "mindformers"])
+@pytest.mark.parametrize("neuron_beta", [None, 0.95])
+def test_a_zero_gradient_leaves_weight_decay_alone(backend, precision, neuron_beta):
+    (weight,) = parameters({"w": (4, 8)})
+    start = array(weight)
+    options = {"precision": precision, "neuron_beta": neuron_beta, "cautious_decay": True}
+    Muon([weight], 0.1, 0.5, backend=backend, **options)((Tensor(0 * start),))
+    np.testing.assert_allclose(array(weight), 0.95 * start, rtol=1e-6)
+
+
+def test_without_nesterov_the_first_momentum_is_the_gradient(backend):
+    optimizer = Muon(parameters({"w": (4, 8)}), nesterov=False, backend=backend)
+    optimizer(tensors([normal((4, 8), 5)]))
+    np.testing.assert_array_equal(array(optimizer.muon_m[0]), normal((4, 8), 5))
+
+
+def test_normuon_evens_out_the_rows_and_keeps_the_norm(backend):
+    gradient = normal((40, 8)) * np.geomspace(1, 1e-2, 40, dtype=np.float32)[:, None]
+    plain, even = (update(gradient, backend=backend, neuron_beta=beta) for beta in (None, 0.9))
+    rows, even_rows = np.linalg.norm(plain, axis=1), np.linalg.norm(even, axis=1)
+    assert rows.max() > 5 * rows.min()
+    np.testing.assert_allclose(even_rows, np.linalg.norm(plain) / 40**0.5, rtol=1e-4)
+
+
+def test_a_tied_embedding_gets_adamw_once(backend):
+    table, hidden = parameters({"embedding.embedding_table": (9, 4), "hidden.weight": (4, 4)})
+    rule = reference.AdamW(array(table), learning_rate=0.02, weight_decay=0.1, betas=(0.95, 0.95))
+    optimizer = Muon([table, hidden, table], backend=backend)
+    grads = gradients([table, hidden], 0)
+    optimizer(tensors(grads))
+    np.testing.assert_allclose(array(table), rule.step(grads[0]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "muon"),
+    [
+        *((name, False) for name in ("wte.weight", "model.embed_tokens.weight", "lm_head.weight")),
+        *((name, False) for name in ("tok_embeddings.weight", "pos_emb", "head.weight")),
+        *((name, False) for name in ("output_layer.weight", "output.weight", "0.embedding_table")),
+        *((name, True) for name in ("attention.output.weight", "layers.0.head_mix.weight")),
+        *((name, True) for name in ("member.weight", "fc2.weight", "multi_head.query.weight")),
+    ],
+)
+def test_the_default_routing_goes_by_name(name, muon):
+    assert Muon(parameters({name: (4, 4), "other": (4, 4)})).use_muon == (muon, True)
+
+
+def test_groups_override_the_routing_and_the_summary_says_why():
+    table, hidden, bias = parameters({"wte": (9, 4), "hidden": (4, 4), "bias": (4,)})
+    groups = [{"params": [table], "use_muon": True}, {"params": [hidden], "use_muon": False}]
+    optimizer = Muon([*groups, {"params": [bias]}])
+    assert [" ".join(line.split()) for line in optimizer.summary().splitlines()[1:]] == [
+        "wte 9x4 Muon 9x4 its group's use_muon",
+        "hidden 4x4 AdamW its group's use_muon",
+        "bias 4 AdamW fewer than two dimensions",
+    ]
+    assert [(p.name, p.shape) for p in optimizer.muon_m][:2] == [
+        ("muon_m.wte", (9, 4)),
+        ("muon_m.hidden", (1,)),
+    ]
+    with pytest.raises(ValueError, match="bias: Muon needs two or more dimensions"):
+        Muon([{"params": [bias], "use_muon": True}])
+
+
+def test_it_warns_of_what_would_do_nothing():
+    with pytest.warns(UserWarning, match="no parameter gets Muon"):
+        Muon(parameters({"bias": (4,)}))
+    with pytest.warns(UserWarning, match="qk_clip_threshold has no effect"):
+        Muon(parameters({"w": (4, 4)}), qk_clip_threshold=30)
+
+
+def test_a_plain_objects_clip_reaches_the_master(backend):
+    class Halving(FixtureModel):
+        def apply_qk_clip_scaling(self, params, names, layers, threshold, split, merge):
+            return [(0, params[0] * threshold / self.largest)]
+
+    model = Halving()
+    model.largest = Parameter(Tensor([200.0]), "largest")
+    (weight,) = parameters({"w": (4, 4)}, ms.bfloat16)
+    start = array(weight)
+    optimizer = Muon([weight], 0.0, model=model, backend=backend)
+    for _ in range(2):
+        optimizer(tensors([start]))
+    np.testing.assert_array_equal(array(optimizer.masters[0]), start / 4)
+    np.testing.assert_array_equal(array(weight), start / 4)
+
+
+def test_a_faulty_model_is_named(backend):
+    assert isinstance(FixtureModel(), MuonModel)
+    lacking = FixtureModel()
+    lacking.get_tp_dims = None
+    for model, message in [
+        (lacking, "lacks get_tp_dims"),
+        (Model(uneven, lambda name, pieces: pieces[0]), r"w: .* merge gives \(20, 8\)"),
+        (Model(lambda name, x: [x.reshape(5, 7)], stacked), "w: the model's split and merge fail"),
+        (Model(lambda name, x: x, stacked), "w: .* list of Tensors"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            Muon(parameters({"w": (24, 8)}), model=model, backend=backend)
