@@ -35,14 +35,18 @@ def read(weight: Parameter, master: Parameter) -> Tensor:
     """The float32 weight. Where the master no longer rounds to it, someone has set the weight."""
     if weight.dtype == ms.float32:
         return weight
-    seen = weight.astype(ms.float32)
-    return ops.select(master.astype(weight.dtype).astype(ms.float32) == seen, master, seen)
+    seen, rounded = weight.astype(ms.float32), master.astype(weight.dtype)
+    # MindSpore drops a cast to float16 and back, and on CPU cannot compare bfloat16.
+    same = rounded == weight if weight.dtype == ms.float16 else rounded.astype(ms.float32) == seen
+    return ops.select(same, master, seen)
 
 
 def write(weight: Parameter, master: Parameter, value: Tensor) -> Tensor:
-    done = ops.assign(master, value)
+    if weight.dtype == ms.float32:
+        return ops.assign(weight, value)
     if weight.dtype == ms.bfloat16:
         weight.copy_(value.astype(ms.bfloat16))  # CPU has no Assign for bfloat16
-    elif weight.dtype == ms.float16:
+    else:
         ops.assign(weight, value.astype(ms.float16))
-    return done
+    # Last, because MindSpore can lose a side effect that comes after the returned value's.
+    return ops.assign(master, value)

@@ -53,7 +53,7 @@ def test_mindformers_precision_has_the_bits_of_its_numpy_model(backend, shape):
 
 
 def test_a_half_precision_kernel_keeps_its_shape_and_type_inside_a_graph(backend):
-    x = normal((6, 2, 3, 3)).astype(np.float16) * 300
+    x = (300 * normal((6, 2, 3, 3))).astype(np.float16)
 
     @ms.jit
     def compiled(value):

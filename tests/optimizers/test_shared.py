@@ -195,8 +195,13 @@ def test_wrong_gradients_are_named_and_change_nothing(name, backend):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             optimizer(grads)
+
+    @ms.jit
+    def compiled(first, second):
+        return optimizer((first, second))
+
     with pytest.raises(ValueError, match=r"w: the gradient has shape \(5,\)"):
-        ms.jit(lambda first, second: optimizer((first, second)))(b, b)
+        compiled(b, b)
     assert_same_bits(snapshot(optimizer), before)
 
 
