@@ -18,7 +18,8 @@ _MODULES = {
     ),
     "offload": ("Offload",),
     "schedules": ("MultiStepLR", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"),
-    "training": ("LossScale", "TrainStep", "from_config"),
+    "training": ("LossScale", "TrainStep"),
+    "configs": ("from_config",),
     "swap": ("SwapConfig", "SwapManager", "SwapRunningStage"),
     "trainer": ("Hook", "Trainer", "TrainerStages", "build_trainer"),
 }

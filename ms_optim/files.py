@@ -1,5 +1,6 @@
-"""Writing files so that a failure never damages what was there."""
+"""Reading users' text, and writing files so that a failure never damages what was there."""
 
+import codecs
 import os
 import secrets
 import shutil
@@ -9,6 +10,33 @@ from pathlib import Path
 from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def read_text(path: PathLike, what: str, limit: int) -> str:
+    """Return the text of a file of at most `limit` bytes, whatever its BOM and line ends."""
+    name = f"{what} {str(path)!r}"
+    with open(path, "rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise ValueError(f"{name} is over the limit of {limit >> 20} MiB")
+    encoding = next((label for marks, label in _MARKS if data.startswith(marks)), "utf-8")
+    try:
+        text = data.decode(encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{name} is not {encoding.upper()} at byte {error.start}; save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"{name} holds NUL bytes; save it as UTF-8 text")
+    if not text.strip():
+        raise ValueError(f"{name} is empty")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def check_output(path: PathLike) -> Path:

@@ -1,12 +1,11 @@
 """Text as batches of bytes."""
 
-import codecs
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ms_optim import checks
+from ms_optim import checks, files
 from ms_optim.files import PathLike
 
 VOCABULARY = 256
@@ -14,35 +13,12 @@ MAX_FILE_BYTES = 256 << 20
 
 Batch = tuple[np.ndarray, np.ndarray]  # tokens and the tokens that follow them, int32
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-
 
 def read_text(path: PathLike | None = None) -> str:
     """Return a file's text, or without a path the English help topics that ship with Python."""
     if path is None:
         return _python_topics()
-    name = repr(str(path))
-    with open(path, "rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise ValueError(f"the text file {name} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-    encoding = next((label for marks, label in _MARKS if data.startswith(marks)), "utf-8")
-    try:
-        text = data.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"the text file {name} is not {encoding.upper()} at byte {error.start}; "
-            "save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"the text file {name} holds NUL bytes; save it as UTF-8 text")
-    if not text.strip():
-        raise ValueError(f"the text file {name} is empty")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return files.read_text(path, "the text file", MAX_FILE_BYTES)
 
 
 def _python_topics() -> str:

@@ -41,6 +41,9 @@ class ModelLayout(nn.Cell):
         tensor_parallel: The number of consecutive ranks that a `tp_dim` is cut among.
         adamw: Patterns of parameters that get AdamW, whatever the default routing says.
         muon: The same for Muon.
+
+    Attributes:
+        layouts: The `ShardLayout` of each of the network's parameters, by name.
     """
 
     def __init__(
@@ -59,7 +62,7 @@ class ModelLayout(nn.Cell):
             raise TypeError(f"network must be an nn.Cell, but got {type(network).__name__}")
         params = list(network.get_parameters())
         self._names = {id(param): param.name for param in params}
-        self._layouts: dict[str, ShardLayout] = {}
+        self.layouts: dict[str, ShardLayout] = {}
         kinds = list(attention) if isinstance(attention, list | tuple) else [attention]
 
         def match() -> Facts:
@@ -75,7 +78,7 @@ class ModelLayout(nn.Cell):
             layers = [layer for kind in kinds for layer in self._layers(network, kind)]
             implied = {n: r.fused for layer in layers for n, r in layer.rows.items() if r.fused}
             cuts = {
-                name: (rule.cut(name, shape := self._layouts[name].whole_shape), shape)
+                name: (rule.cut(name, shape := self.layouts[name].whole_shape), shape)
                 for name, rule in {**implied, **self._fused}.items()
             }
             self.cutter = Cutter(cuts)
@@ -85,9 +88,9 @@ class ModelLayout(nn.Cell):
 
         agree(match)
         layouts = plan_layouts(params, self, [True] * len(params))
-        self._layouts = {param.name: layout for param, layout in zip(params, layouts)}
+        self.layouts = {param.name: layout for param, layout in zip(params, layouts)}
         agree(describe)
-        self.scales = HeadScales(self._found, self._layouts, self._tp) if self._found else None
+        self.scales = HeadScales(self._found, self.layouts, self._tp) if self._found else None
 
     def get_gpt_transformer_config(self) -> SimpleNamespace:
         return SimpleNamespace(
@@ -125,7 +128,7 @@ class ModelLayout(nn.Cell):
         self, params: Sequence[Parameter], op: int
     ) -> tuple[tuple[int, ...], tuple[str, ...]]:
         sizes = tuple(self._shards.get(param.name, Shard()).op for param in params)
-        return sizes, tuple(_op_group(self._layouts.get(param.name)) for param in params)
+        return sizes, tuple(_op_group(self.layouts.get(param.name)) for param in params)
 
     def apply_qk_clip_scaling(
         self, params: Any, names: Any, layers: Any, threshold: Tensor, split: Any, merge: Any
@@ -165,14 +168,14 @@ class ModelLayout(nn.Cell):
     def _layer(self, kind: Any, prefix: str, recorders: Sequence[MaxLogits]) -> Layer:
         def count(weight: str) -> tuple[str, int]:
             name = self._matching("attention", prefix + weight)[0]
-            if len(shape := self._layouts[name].whole_shape) != 2:
+            if len(shape := self.layouts[name].whole_shape) != 2:
                 raise ValueError(f"{name}: an attention weight must be a matrix, not {shape}")
             return name, shape[0]
 
         rows = kind.rows(count)
         for name, own in list(rows.items()):
-            if (bias := name.removesuffix("weight") + "bias") in self._layouts:
-                if self._layouts[bias].whole_shape != own.heads.shape:
+            if (bias := name.removesuffix("weight") + "bias") in self.layouts:
+                if self.layouts[bias].whole_shape != own.heads.shape:
                     raise ValueError(f"{bias}: it must be sharded by rows, as its weight is")
                 rows[bias] = Rows(own.heads, own.powers)
         inside = [cell for cell in recorders if cell.max_logits_val.name.startswith(prefix)]

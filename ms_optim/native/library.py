@@ -83,6 +83,10 @@ class Library:
         """The operations of all matrix products since this was last asked."""
         return int(self._c.mso_take_work())
 
+    def take_file_error(self) -> int:
+        """The errno with which a kernel has failed since this was last asked, or 0."""
+        return int(self._c.mso_take_file_error())
+
     def call(self, name: str, addresses: Sequence[int], signature: Signature) -> None:
         data = (ctypes.c_void_p * len(addresses))(*addresses)
         arguments = data, signature.ranks, signature.shapes, signature.types

@@ -11,35 +11,45 @@ from mindspore import Tensor, ops
 from .groups import stage_ranks, world_size
 
 Facts = dict[str, Any]
+_KINDS = {kind.__name__: kind for kind in (TypeError, ValueError, FileNotFoundError, OSError)}
 
 
-def agree(describe: Callable[[], Facts]) -> Facts:
-    """Return `describe()`, once it is known to have given the same on all ranks of this stage.
+def together(work: Callable[[], Any]) -> list[Any]:
+    """Return what `work()` gave on each rank, as JSON values. If one rank raises, all do."""
+    if world_size() == 1:
+        return [work()]
+    error = None
+    try:
+        data = json.dumps({"result": work()}).encode()
+    except Exception as caught:  # Raised below, after the other ranks have heard of it.
+        error = caught
+        kind = next((name for name, kind in _KINDS.items() if isinstance(caught, kind)), "other")
+        data = json.dumps({"error": str(caught), "kind": kind}).encode()
+    longest = max(int(length) for length in _from_all(b"%d" % len(data), 20))
+    reports = [json.loads(item) for item in _from_all(data, longest)]
+    for rank, report in enumerate(reports):
+        if "error" in report:
+            kind = _KINDS.get(report["kind"], RuntimeError)
+            raise error or kind(f"on rank {rank}: {report['error']}")
+    return [report["result"] for report in reports]
+
+
+def agree(describe: Callable[[], Facts]) -> None:
+    """Check that `describe()` gives the same on all ranks of this stage.
 
     The facts are JSON values by subject, such as a parameter's name. If `describe` raises on some
     rank, or two ranks differ, every rank raises. All ranks must call this together.
     """
-    if world_size() == 1:
-        return describe()
     facts: Facts = {}
-    error = None
-    try:
-        facts = describe()
-        report = {"facts": facts}
-        text = json.dumps(report)
-    except Exception as caught:  # Raised below, after the other ranks have heard of it.
-        error = caught
-        text = json.dumps({"error": str(caught), "type_error": isinstance(caught, TypeError)})
 
-    # The usual case costs one small collective; the full reports travel only to explain a failure.
-    digests = _from_all(hashlib.sha256(text.encode()).digest() + bytes([error is not None]), 33)
-    size = len(stage_ranks())
-    if not any(d[-1] or d != digests[r - r % size] for r, d in enumerate(digests)):
-        return facts
-    data = text.encode()
-    longest = max(int(length) for length in _from_all(b"%d" % len(data), 20))
-    reports = [json.loads(item) for item in _from_all(data, longest)]
-    raise error or _explain(reports, size)
+    def digest() -> str:
+        facts.update(describe())
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    # The usual case costs small collectives; the facts travel only to explain a difference.
+    digests, size = together(digest), len(stage_ranks())
+    if any(value != digests[rank - rank % size] for rank, value in enumerate(digests)):
+        raise _explain(together(lambda: facts), size)
 
 
 def _from_all(data: bytes, width: int) -> list[bytes]:
@@ -50,12 +60,8 @@ def _from_all(data: bytes, width: int) -> list[bytes]:
 
 def _explain(reports: list[dict[str, Any]], stage_size: int) -> Exception:
     for rank, report in enumerate(reports):
-        if "error" in report:
-            kind = TypeError if report["type_error"] else ValueError
-            return kind(f"on rank {rank}: {report['error']}")
-    for rank, report in enumerate(reports):
         first = rank - rank % stage_size
-        ours, theirs = reports[first]["facts"], report["facts"]
+        ours, theirs = reports[first], report
         for subject in {**ours, **theirs}:
             if ours.get(subject) != theirs.get(subject):
                 return ValueError(

@@ -4,23 +4,25 @@ import inspect
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn
-from mindspore.common.initializer import initializer
 
 from .. import checks
+from ..files import PathLike
 from ..parallel import ShardLayout, rank, world_size
-from . import graphs, replicas
+from . import checkpoint, graphs, replicas
 from .buffers import Buffers
 from .gradients import Gradients, Objective, differentiable_dicts, unpack
 from .loss_scale import LossScale, Scaler
 from .precision import HalfPrecision, wants_half
 from .rate import Rate, warn_of_fixed_momentum
+from .state import StepState
 from .update import Update
 
 _log = logging.getLogger("ms_optim")
@@ -50,6 +52,8 @@ class TrainStep:
         global_steps: The updates so far, skipped ones included.
         pending: The micro-batches that have accumulated towards the next update.
         loss: The latest micro-batch's loss, unscaled.
+        swap_manager: The `SwapManager` that was built on this step, if any.
+        micro_batch_size: What a config gave to `from_config`, or None.
     """
 
     def __init__(
@@ -96,10 +100,7 @@ class TrainStep:
             clip_norm=clip_norm,
             norm_type=norm_type,
         )
-        self._sums = ParameterTuple(
-            Parameter(initializer("zeros", p.shape, ms.float32), f"train_step.sum.{p.name}", False)
-            for p in (weights if self.accumulation_steps > 1 else ())
-        )
+        self._sums = ParameterTuple(self._new_sums() if self.accumulation_steps > 1 else ())
         self._held: tuple[Tensor, ...] = ()  # between the halves, when nothing accumulates
         self._is_first = Tensor(False), Tensor(True)
         self._signature = inspect.signature(network.construct)
@@ -108,6 +109,16 @@ class TrainStep:
         self._apply = graphs.Apply(self._update, self._sums)
         self._forwards: dict[tuple[bool, bool], nn.Cell] = {}
         self.gradients = Gradients(self.objective, weights)
+        self.swap_manager: Any = None
+        self.micro_batch_size: int | None = None
+        scaler, update = self._scaler, self._update
+        self._state = StepState(
+            *(network, optimizer, self._layouts),
+            progress=(update.skipped, update.grad_norm, self._rate.latest),
+            position=self._rate.position,
+            scaler=(scaler.scale, scaler.good_updates, scaler.overflows) if scaler.dynamic else (),
+            kept=self._buffers.kept,
+        )
 
     def __call__(self, /, *batch: Any, **named: Any) -> Tensor:
         """Run one micro-batch, update if it was the last one needed, and return its loss."""
@@ -117,7 +128,7 @@ class TrainStep:
             self.apply()
         else:
             inputs = self._begin(batch, named)
-            with self.compute_context(), self._offload_checked():
+            with self._micro_batch(inputs), self._offload_checked():
                 self.loss = self._whole(*inputs)
             self._count_update()
         return self.loss
@@ -125,7 +136,7 @@ class TrainStep:
     def backward(self, /, *batch: Any, **named: Any) -> Any:
         """Run forward and backward on one micro-batch, and return what the network returned."""
         inputs = self._begin(batch, named)
-        with self.compute_context():
+        with self._micro_batch(inputs):
             self.loss, keys, values, *grads = self._backward(*inputs)
         self._held = tuple(grads)
         self.pending += 1
@@ -154,6 +165,58 @@ class TrainStep:
         epoch = checks.integer("epoch", epoch, minimum=0)
         if self._by_epoch:
             self._rate.position.set_data(Tensor(epoch, ms.int32))
+
+    def save_checkpoint(
+        self, directory: PathLike, tag: str | int | None = None, client_state: Any = None
+    ) -> Path:
+        """Save all that the next step depends on in `directory/tag`, and return that path.
+
+        The tag is `global_step{N}` by default; one that exists is replaced atomically.
+        `client_state` is any JSON value. All ranks call this together, on a shared directory.
+        """
+        self._check_offload()
+        self._align_replicas()
+        facts = {
+            "optimizer": self._state.optimizer_kind,
+            "global_steps": self.global_steps,
+            "pending": self.pending,
+            "accumulation_steps": self.accumulation_steps,
+            "client_state": client_state,
+        }
+        items = self._state.items((self._sums or self._held) if self.pending else ())
+        tag = f"global_step{self.global_steps}" if tag is None else tag
+        return checkpoint.save(directory, tag, items, facts)
+
+    def load_checkpoint(
+        self, directory: PathLike, tag: str | int | None = None, load_optimizer_states: bool = True
+    ) -> Any:
+        """Load a checkpoint, the latest by default, and return its `client_state`.
+
+        One that does not fit is refused before anything changes. Without the optimizer's states,
+        only the network and the counts of steps are loaded, and the rest starts afresh.
+        """
+        whole = checks.flag("load_optimizer_states", load_optimizer_states)
+        saved = checkpoint.Saved(directory, tag)
+        pending = saved.facts["pending"] if whole else 0
+        if pending and saved.facts["accumulation_steps"] != self.accumulation_steps:
+            raise ValueError(
+                f"{saved} was saved after {pending} of {saved.facts['accumulation_steps']} "
+                f"micro-batches, but accumulation_steps is now {self.accumulation_steps}"
+            )
+        held = [] if self._sums or not pending else self._new_sums()
+        self._state.load(saved, (self._sums or held) if pending else (), whole)
+        if not pending:
+            self.discard_micro_batches()
+        self._held = tuple(Tensor(total.asnumpy()) for total in held)
+        self.global_steps, self.pending = saved.facts["global_steps"], pending
+        self._replicas_agree = True
+        return saved.facts["client_state"]
+
+    def discard_micro_batches(self) -> None:
+        """Forget the gradients that have accumulated since the last update."""
+        for total in self._sums:
+            total.set_data(Tensor(np.zeros(total.shape, np.float32)))
+        self._held, self.pending = (), 0
 
     @property
     def skipped_steps(self) -> int:
@@ -198,6 +261,23 @@ class TrainStep:
         with differentiable_dicts(), precision:
             yield
 
+    @property
+    def compiled(self) -> list[nn.Cell]:
+        """The Cells that have been compiled from the present `gradients`."""
+        return [cell for cell in (self._whole, self._backward) if cell.compile_cache]
+
+    def _new_sums(self) -> list[Parameter]:
+        return [
+            Parameter(Tensor(np.zeros(p.shape, np.float32)), f"train_step.sum.{p.name}", False)
+            for p in self.optimizer.parameters
+        ]
+
+    @contextmanager
+    def _micro_batch(self, inputs: tuple[Any, ...]) -> Iterator[None]:
+        swap = self.swap_manager.micro_batch(inputs) if self.swap_manager else nullcontext()
+        with swap, self.compute_context():
+            yield
+
     def _begin(self, batch: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         if self.pending >= self.accumulation_steps:
             raise RuntimeError("an update is due: call apply() before the next micro-batch")
@@ -235,13 +315,16 @@ class TrainStep:
             replicas.broadcast(self.optimizer.parameters, self._layouts)
             self._replicas_agree = True
 
+    def _check_offload(self) -> None:
+        if hasattr(self.optimizer, "check_offload"):
+            self.optimizer.check_offload()
+
     @contextmanager
     def _offload_checked(self) -> Iterator[None]:
-        check: Callable[[], None] = getattr(self.optimizer, "check_offload", lambda: None)
         try:
             yield
         finally:
-            check()
+            self._check_offload()
 
     def _count_update(self) -> None:
         self.global_steps += 1

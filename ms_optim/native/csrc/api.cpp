@@ -1,5 +1,6 @@
 // The C boundary. No exception crosses it: a failure is a status, with a message to be asked for.
 
+#include <atomic>
 #include <cstdio>
 
 #include "operators.h"
@@ -22,6 +23,7 @@ namespace {
 enum Status { kDone, kBadArguments, kNoMemory, kFailed };
 
 thread_local char message[256];
+std::atomic<int> file_error{0};  // MindSpore calls from threads of its own, and drops the message
 
 template <class Work>
 int guarded(const Work& work) noexcept {
@@ -31,6 +33,7 @@ int guarded(const Work& work) noexcept {
     return kDone;
   } catch (const std::exception& error) {
     std::snprintf(message, sizeof message, "%s", error.what());
+    if (auto* failure = dynamic_cast<const std::system_error*>(&error)) file_error = failure->code().value();
     if (dynamic_cast<const std::bad_alloc*>(&error)) return kNoMemory;
     return dynamic_cast<const std::invalid_argument*>(&error) ? kBadArguments : kFailed;
   }
@@ -41,10 +44,13 @@ int guarded(const Work& work) noexcept {
 MSO_OPERATOR(mso_step, step)
 MSO_OPERATOR(mso_orthogonalize, orthogonalize_batches)
 MSO_OPERATOR(mso_global_norm, global_norm)
+MSO_OPERATOR(mso_swap_out, swap_out)
+MSO_OPERATOR(mso_swap_in, swap_in)
 
 MSO_EXPORT Size mso_version() { return kPlanVersion; }
 MSO_EXPORT const char* mso_message() { return message; }
 MSO_EXPORT int mso_supports(int isa) { return supported(static_cast<Isa>(isa)); }
+MSO_EXPORT int mso_take_file_error() { return file_error.exchange(0); }
 MSO_EXPORT Size mso_take_work() { return take_work(); }
 
 MSO_EXPORT int mso_use_instructions(int isa) {

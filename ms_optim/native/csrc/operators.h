@@ -14,4 +14,8 @@ void orthogonalize_batches(const Arguments& arguments);
 // (tensors...) -> (their float32 2-norm)
 void global_norm(const Arguments& arguments);
 
+// (slot, activation) -> token, and (slot, token) -> activation.
+void swap_out(const Arguments& arguments);
+void swap_in(const Arguments& arguments);
+
 }  // namespace mso
