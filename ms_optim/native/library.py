@@ -87,6 +87,16 @@ class Library:
         """The errno with which a kernel has failed since this was last asked, or 0."""
         return int(self._c.mso_take_file_error())
 
+    def take_slots(self, descriptor: int, capacity: int = 1 << 14) -> np.ndarray:
+        """Free a swap file's slots, and return a row for each.
+
+        A row holds the block, the bytes, when the write began, when the first read ended, and the
+        seconds of all its transfers.
+        """
+        records = np.empty((capacity, 5))
+        address = ctypes.c_void_p(records.ctypes.data)
+        return records[: self._c.mso_take_slots(descriptor, address, capacity)]
+
     def call(self, name: str, addresses: Sequence[int], signature: Signature) -> None:
         data = (ctypes.c_void_p * len(addresses))(*addresses)
         arguments = data, signature.ranks, signature.shapes, signature.types

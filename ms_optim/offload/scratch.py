@@ -24,21 +24,25 @@ class ScratchFile:
             os.makedirs(self.directory, exist_ok=True)
             with tempfile.TemporaryFile(dir=self.directory) as file:
                 self.descriptor = os.dup(file.fileno())
-            self.close = weakref.finalize(self, os.close, self.descriptor)
-            try:
-                # Asking for more than there is would fill the disk before it failed.
-                if size > psutil.disk_usage(self.directory).free:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                os.posix_fallocate(self.descriptor, 0, max(size, 1))
-            except OSError:
-                self.close()
-                raise
+            weakref.finalize(self, os.close, self.descriptor)
+        self.size = 0
+        self.grow(size)
         if file_system(self.directory) in ("tmpfs", "ramfs", "devtmpfs"):
             warnings.warn(
                 f"{self.directory!r} is itself in memory (tmpfs), so moving data there frees "
                 "none; give a directory on a disk",
                 stacklevel=2,
             )
+
+    def grow(self, more: int) -> None:
+        """Reserve `more` bytes."""
+        with self._naming_directory():
+            # Asking for more than there is would fill the disk before it failed.
+            if more > psutil.disk_usage(self.directory).free:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if more:
+                os.posix_fallocate(self.descriptor, self.size, more)
+        self.size += more
 
     def read(self, offset: int, into: np.ndarray) -> None:
         with self._naming_directory():

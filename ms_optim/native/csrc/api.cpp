@@ -72,3 +72,9 @@ MSO_EXPORT Size mso_workspace() {
   guarded([&] { bytes = largest_workspace(); });
   return bytes;
 }
+
+MSO_EXPORT int mso_take_slots(int descriptor, double* records, int capacity) {
+  int count = 0;
+  guarded([&] { count = take_slots(descriptor, records, capacity); });
+  return count;
+}

@@ -14,8 +14,11 @@ void orthogonalize_batches(const Arguments& arguments);
 // (tensors...) -> (their float32 2-norm)
 void global_norm(const Arguments& arguments);
 
-// (slot, activation) -> token, and (slot, token) -> activation.
+// (words, activation) -> token, and (words, token) -> activation.
 void swap_out(const Arguments& arguments);
 void swap_in(const Arguments& arguments);
+
+// Frees a file's slots. Writes five numbers about each, for at most `capacity`, and counts those.
+Size take_slots(int descriptor, double* records, Size capacity);
 
 }  // namespace mso

@@ -1,4 +1,9 @@
-// Moving one activation to its slot of a file, and back.
+// Moving activations to a file and back. Each write takes the next slot, and its token is the
+// slot's number, so a block may be called any number of times.
+
+#include <chrono>
+#include <map>
+#include <utility>
 
 #include "operators.h"
 #include "pool.h"
@@ -7,39 +12,82 @@ namespace mso {
 namespace {
 
 constexpr Size kPart = 1 << 21;  // bytes that one thread moves at a time
+constexpr Size kPage = 4096;
 
-// The words of swap/transfer.py.
 struct Slot {
-  Size descriptor, offset, size, next_offset, next_size;
+  Size block, offset, size;
+  double arrived, resumed = 0, moving = 0;  // in seconds
 };
 
-template <class Move>
-void move_parts(const Arguments& arguments, const Tensor& tensor, const Move& move) {
-  const Tensor words = arguments.of_type(0, Type::kInt64, "the slot is not int64");
-  require(words.size * sizeof(Size) == sizeof(Slot), "the slot has the wrong length");
-  const Slot slot = *static_cast<const Slot*>(words.data);
+std::map<int, std::vector<Slot>> slots;  // by descriptor
+
+double now() {
+  const auto time = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration<double>(time).count();
+}
+
+// The words are the file's descriptor and the block's number.
+const Size* words_of(const Arguments& arguments) {
+  const Tensor words = arguments.of_type(0, Type::kInt64, "the words are not int64");
+  require(words.size == 2, "there are not two words");
+  return static_cast<const Size*>(words.data);
+}
+
+Size bytes_of(const Tensor& tensor) {
   require(tensor.is_float(), "an activation is not a float");
-  require(tensor.size * (tensor.type == Type::kFloat32 ? 4 : 2) == slot.size,
-          "an activation does not fit its slot");
-  const File file{static_cast<int>(slot.descriptor)};
+  return tensor.size * (tensor.type == Type::kFloat32 ? 4 : 2);
+}
+
+template <class Move>
+void move_all(File file, Slot& slot, const Tensor& tensor, const Move& move) {
+  const double start = now();
   parallel_for(ceil_div(slot.size, kPart), [&](Size index) {
     const Range part = nth_range(index, kPart, slot.size);
     move(file, slot.offset + part.begin, part.size(), static_cast<char*>(tensor.data) + part.begin);
   });
   file.check_earlier_writes();
-  file.fetch_ahead(slot.next_offset, slot.next_size);
+  slot.moving += now() - start;
 }
 
 }  // namespace
 
 void swap_out(const Arguments& arguments) {
+  const Size* words = words_of(arguments);
+  const Tensor tensor = arguments[1];
   const Tensor token = arguments.of_type(2, Type::kFloat32, "the token is not float32");
-  move_parts(arguments, arguments[1], std::mem_fn(&File::write));
-  std::fill_n(token.floats(), token.size, 0.0f);
+  require(token.size == 1, "the token is not one number");
+  auto& used = slots[words[0]];
+  const Size offset = used.empty() ? 0 : ceil_div(used.back().offset + used.back().size, kPage) * kPage;
+  used.push_back({words[1], offset, bytes_of(tensor), now()});
+  move_all({static_cast<int>(words[0])}, used.back(), tensor, std::mem_fn(&File::write));
+  *token.floats() = used.size() - 1;
 }
 
 void swap_in(const Arguments& arguments) {
-  move_parts(arguments, arguments[2], std::mem_fn(&File::read));
+  const File file{static_cast<int>(words_of(arguments)[0])};
+  const Tensor token = arguments.of_type(1, Type::kFloat32, "the token is not float32");
+  auto& used = slots[file.descriptor];
+  require(token.size == 1 && *token.floats() >= 0 && *token.floats() < used.size(), "no such slot");
+  const Size index = *token.floats();
+  Slot& slot = used[index];
+  require(bytes_of(arguments[2]) == slot.size, "an activation does not fit its slot");
+  move_all(file, slot, arguments[2], std::mem_fn(&File::read));
+  if (slot.resumed == 0) {
+    slot.resumed = now();
+  } else if (index > 0) {  // this is the backward pass, which wants the slot before it next
+    file.fetch_ahead(used[index - 1].offset, used[index - 1].size);
+  }
+}
+
+Size take_slots(int descriptor, double* records, Size capacity) {
+  const auto used = std::exchange(slots[descriptor], {});
+  const Size count = std::min<Size>(capacity, used.size());
+  for (Size index = 0; index < count; ++index) {
+    const Slot& slot = used[index];
+    const double record[] = {double(slot.block), double(slot.size), slot.arrived, slot.resumed, slot.moving};
+    records = std::copy(std::begin(record), std::end(record), records);
+  }
+  return count;
 }
 
 }  // namespace mso

@@ -1,0 +1,155 @@
+"""Carrying a policy out on unmodified blocks.
+
+A swapped block is `block(read(write(x)))`, with all but the write recomputed. The backward pass
+then needs only the write's token, and MindSpore delays the second read until the gradient comes.
+The blocks are rerouted in this way only while the step's own graph is compiled and run.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import mindspore as ms
+from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+
+from ..native.kernel import Kernel
+from ..offload.scratch import ScratchFile
+from ..training.gradients import Gradients, Objective
+from ..tuples import each
+from .policy import KEEP, SWAP
+
+_RECOMPUTE = "recompute_"
+
+
+class Executor(nn.Cell):
+    """A `TrainStep.gradients` under one policy. Call it inside `rerouted()`."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        weights: ParameterTuple,
+        blocks: Sequence[nn.Cell],
+        choices: Sequence[str],
+        file: ScratchFile,
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        self.plain = Gradients(objective, weights)
+        detours = [
+            (block, _Detour(block, number, file if choice == SWAP else None))
+            for number, (block, choice) in enumerate(zip(blocks, choices))
+            if choice != KEEP
+        ]
+        vars(self)["_detours"] = detours
+        self.live = ParameterTuple(p for _, detour in detours for p in detour.live)
+        self.shadows = ParameterTuple(p for _, detour in detours for p in detour.shadows)
+        self.restores = len(self.live) > 0
+
+    def construct(self, scale: Tensor, *inputs: Any) -> tuple[Tensor, Any, tuple[Tensor, ...]]:
+        loss, outputs, grads = self.plain(scale, *inputs)
+        if self.restores:  # recomputing has moved the running statistics a second time
+            each(ops.partial(_copy, grads), self.live, self.shadows)
+        return loss, outputs, grads
+
+    @contextmanager
+    def rerouted(self) -> Iterator[None]:
+        """MindSpore has no public way to undo `recompute()`, so this sets the private scopes."""
+        with ExitStack() as undo:
+            for block, detour in self._detours:
+                undo.enter_context(_setting(block, "construct", detour.construct))
+                for _, cell in block.cells_and_names():
+                    if cell is not block:
+                        scope = _RECOMPUTE + (cell._scope or "Default").removeprefix(_RECOMPUTE)
+                        undo.enter_context(_setting(cell, "_scope", scope))
+            yield
+
+
+@contextmanager
+def _setting(cell: nn.Cell, name: str, value: Any) -> Iterator[None]:
+    own = vars(cell)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
+
+
+class _Detour(nn.Cell):
+    def __init__(self, block: nn.Cell, number: int, file: ScratchFile | None) -> None:
+        super().__init__(auto_prefix=False)
+        self.write = None if file is None else _Write(number, file)
+        self.again = _Recomputed(block.construct, number, file)
+        self.again.recompute()
+        self.live = ParameterTuple(
+            p for p in block.get_parameters() if not p.requires_grad and p.ndim <= 1
+        )
+        self.shadows = ParameterTuple(
+            Parameter(ops.zeros(p.shape, p.dtype), f"swap.{number}.{p.name}", False)
+            for p in self.live
+        )
+        self.has_statistics = len(self.live) > 0
+
+    def construct(self, x: Tensor, *rest: Any, **named: Any) -> Any:
+        if not isinstance(x, Tensor):
+            raise TypeError("a block's first argument must be a Tensor")
+        first = x if self.write is None else self.write(x)
+        output = self.again(first, x.shape, x.dtype, *rest, **named)
+        if self.has_statistics:
+            output = ops.depend(output, each(ops.partial(_copy, output), self.shadows, self.live))
+        return output
+
+
+class _Recomputed(nn.Cell):
+    def __init__(self, block: Any, number: int, file: ScratchFile | None) -> None:
+        super().__init__(auto_prefix=False)
+        self.block, self.number = block, number
+        self.reader = None if file is None else _reader(number, file)
+
+    def construct(self, first: Tensor, shape: Any, dtype: Any, *rest: Any, **named: Any) -> Any:
+        x = first if self.reader is None else self.reader(shape, dtype)(first)
+        return self.block(x, *rest, **named)
+
+
+class _Transfer(nn.Cell):
+    """A write or a read. The token stands in for the activation, and so carries its gradient."""
+
+    def __init__(self, name: str, output: tuple[Any, Any], number: int, file: ScratchFile) -> None:
+        super().__init__(auto_prefix=False)
+        self.words = Tensor([file.descriptor, number], ms.int64)
+        self.operator = Kernel(name, [output]).operator
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.operator(self.words, x)
+
+    def bprop(self, x: Tensor, out: Tensor, gradient: Tensor) -> tuple[Tensor]:
+        return (gradient,)
+
+
+class _Write(_Transfer):
+    def __init__(self, number: int, file: ScratchFile) -> None:
+        super().__init__("mso_swap_out", ((1,), ms.float32), number, file)
+
+
+def _reader(number: int, file: ScratchFile) -> Any:
+    """Graph code that makes the read for a shape, which is known only while the step compiles."""
+    reserved = 0
+
+    @ops.constexpr(reuse_result=False, check=False)
+    def reader(shape: tuple[int, ...], dtype: Any) -> nn.Cell:
+        nonlocal reserved
+        if dtype not in (ms.float32, ms.float16, ms.bfloat16):
+            raise TypeError(f"block {number} takes {dtype}, but only floats can be swapped")
+        size = math.prod(shape) * (4 if dtype == ms.float32 else 2)
+        file.grow(max(size - reserved, 0))
+        reserved = max(reserved, size)
+        read = _Transfer("mso_swap_in", (shape, dtype), number, file)
+        read._scope = _RECOMPUTE + "Default/swap"
+        return read
+
+    return reader
+
+
+def _copy(after: Any, target: Parameter, source: Parameter) -> Tensor:
+    return ops.assign(target, ops.depend(source.value(), after))

@@ -1,0 +1,73 @@
+"""Measuring each block while the leanest plan runs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+import numpy as np
+from mindspore import nn
+from mindspore.train import anf_ir_pb2
+
+from .policy import BlockProfile
+
+_VIEWS = ("Reshape", "Depend", "MakeTuple", "Load")
+_HALVES = (anf_ir_pb2.DT_FLOAT16, anf_ir_pb2.DT_BFLOAT16)
+
+
+def profile(count: int, slots: np.ndarray, inner: Sequence[float]) -> list[BlockProfile]:
+    """From one micro-batch's `Library.take_slots`, and each of those calls' inner bytes."""
+    blocks, sizes, arrived, resumed, moving = slots.T
+    if len(inner) != len(slots):
+        inner = [math.inf] * len(slots)
+    # A block computes until the next one's input arrives. Nothing marks the last one's end.
+    seconds = np.maximum(arrived[1:] - resumed[:-1], 0)
+    seconds = np.append(seconds, seconds[-1] if len(seconds) else 1e-3)
+    rows = np.column_stack([sizes, inner, seconds, moving])
+    totals = [rows[blocks == block].sum(0) for block in range(count)]
+    # Blocks of the same sizes share their median times, so that noise does not choose among them.
+    alike = defaultdict(list)
+    for total in totals:
+        alike[total[0], total[1]].append(total[2:])
+    times = {key: [median(column) for column in zip(*rows)] for key, rows in alike.items()}
+    return [BlockProfile(*map(float, (*total[:2], *times[total[0], total[1]]))) for total in totals]
+
+
+def inner_bytes(compiled: nn.Cell) -> list[float]:
+    """For each swapped call in a compiled step, what its gradients read of its recomputation.
+
+    In the graph's order, a call's recomputation follows the second read of its token.
+    """
+    model = anf_ir_pb2.ModelProto()
+    model.ParseFromString(compiled.get_func_graph_proto())
+    nodes = {node.name: node for node in model.graph.node}
+    calls: dict[str, set[str]] = {}  # by token: the recomputed tensors that gradients read
+    recomputed: dict[str, str] = {}  # the token that each recomputed tensor belongs to
+    token = None
+    for node in model.graph.node:
+        if node.op_type == "Custom" and node.scope.startswith("recompute_"):
+            read = _origins(nodes, node.input[-1].name)[0]
+            token = read if read in calls else None
+            calls.setdefault(read, set())
+        elif token and node.scope.startswith("recompute_"):
+            recomputed[node.name] = token
+        elif node.scope.startswith("Gradients"):
+            for name in (n for edge in node.input for n in _origins(nodes, edge.name)):
+                if name in recomputed:
+                    calls[recomputed[name]].add(name)
+    return [float(sum(_bytes(nodes[name]) for name in names)) for names in calls.values()]
+
+
+def _origins(nodes: dict[str, Any], name: str) -> list[str]:
+    """The tensors whose memory `name` is a view or a tuple of."""
+    node = nodes.get(name)
+    if node is None or node.op_type not in _VIEWS:
+        return [name]
+    edges = node.input if node.op_type == "MakeTuple" else node.input[:1]
+    return [origin for edge in edges for origin in _origins(nodes, edge.name)]
+
+
+def _bytes(node: Any) -> int:
+    tensor = node.output_type.tensor_type
+    return math.prod(dim.size for dim in tensor.shape.dim) * (2 if tensor.elem_type in _HALVES else 4)

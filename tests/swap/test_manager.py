@@ -1,0 +1,151 @@
+import os
+import warnings
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import Tensor, nn, ops
+
+from ms_optim import AdamW, SwapConfig, SwapManager, SwapRunningStage, TrainStep
+from ms_optim.swap import manager as manager_module
+from tests.support import normal
+from tests.training.nets import assert_same_bits, snapshot
+
+pytestmark = pytest.mark.usefixtures("library")
+WIDTH = 16
+
+
+class Block(nn.Cell):
+    def __init__(self, seed, inside):
+        super().__init__()
+        self.up = nn.Dense(WIDTH, 32, Tensor(normal((32, WIDTH), seed) / 4), has_bias=False)
+        self.inside = inside()
+        self.down = nn.Dense(32, WIDTH, Tensor(normal((WIDTH, 32), seed) / 6), has_bias=False)
+
+    def construct(self, x, gain=1.0):
+        return gain * self.down(ops.tanh(self.inside(self.up(x))))
+
+
+class Network(nn.Cell):
+    """The residual is outside the blocks, they take a keyword, and the first is called twice."""
+
+    def __init__(self, inside=nn.Identity):
+        super().__init__()
+        self.blocks = nn.CellList([Block(seed, inside) for seed in range(3)])
+
+    def construct(self, x):
+        for block in self.blocks:
+            x = x + block(x, gain=0.5)
+        return ops.square(self.blocks[0](x) - 1).astype(ms.float32).mean()
+
+
+def dropout():
+    cell = nn.Dropout(p=0.5)
+    cell.dropout = ops.Dropout(0.5, 3, 5)  # with seeds, so that two networks draw the same masks
+    return cell
+
+
+def build(inside=nn.Identity, config=None, **options):
+    network = Network(inside)
+    step = TrainStep(network, AdamW(network.trainable_params(), 0.01), **options)
+    return step, config and SwapManager(step, network.blocks, config)
+
+
+def train(step, manager, steps, rows=8):
+    losses = []
+    for index in range(steps):
+        losses.append(float(step(normal((rows, WIDTH), index))))
+        if manager:
+            manager.step()
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("inside", "options"),
+    [
+        (lambda: nn.BatchNorm1d(32), {}),
+        (nn.Identity, {"amp": "float16", "loss_scale": 64, "accumulation_steps": 2}),
+    ],
+)
+def test_every_choice_trains_as_the_plain_step_does(monkeypatch, inside, options):
+    monkeypatch.setattr(manager_module, "search", lambda *_: ("swap", "recompute", "keep"))
+    plain, _ = build(inside, **options)
+    step, manager = build(inside, SwapConfig(), **options)
+    np.testing.assert_allclose(train(step, manager, 6), train(plain, None, 6), atol=1e-6)
+    assert manager.choices == ("swap", "recompute", "keep")
+    expected = snapshot(plain.network, plain.optimizer)
+    for name, values in snapshot(step.network, step.optimizer).items():
+        np.testing.assert_allclose(values, expected[name], atol=1e-6, err_msg=name)
+    assert "construct" not in vars(step.network.blocks[0])
+
+
+def test_dropout_draws_the_same_masks():
+    plain, _ = build(dropout)
+    step, manager = build(dropout, SwapConfig())
+    np.testing.assert_allclose(train(step, manager, 5), train(plain, None, 5), atol=1e-6)
+
+
+def test_the_stages_follow_settings_that_change_and_a_new_workload_starts_over():
+    step, manager = build(config=SwapConfig(target_memory=1 << 40))
+    manager.config.warmup_step, manager.config.stable_step = 3, 5
+    seen = []
+    for _ in range(6):
+        config = manager.config
+        seen.append((manager.running_stage, config.enable_profiler, config.enable_executor))
+        train(step, manager, 1)
+    assert seen == (
+        [(SwapRunningStage.WARMUP_STAGE, True, False)] * 3
+        + [(SwapRunningStage.SEARCHING_POLICY_STAGE, True, True)] * 2
+        + [(SwapRunningStage.STABLE_STAGE, False, True)]
+    )
+    assert manager.choices == ("keep",) * 3
+    assert manager.report().splitlines()[2].split()[:2] == ["blocks.1", "keep"]
+    train(step, manager, 1, rows=4096)
+    assert (manager.running_stage, manager.choices) == (SwapRunningStage.WARMUP_STAGE, ("swap",) * 3)
+    # A block's input is 4096 × 16 floats, and its gradients read the 4096 × 32 of tanh.
+    assert manager.report().splitlines()[2].split()[2:4] == ["0.2", "0.5"]
+    manager.config.stable_step = 3
+    with pytest.raises(ValueError, match="stable_step, 3, must be above warmup_step, 3"):
+        manager.step()
+
+
+@pytest.mark.parametrize("target", [{"target_memory": 1}, {"reduction_memory": 1 << 40}])
+def test_a_target_out_of_reach_is_reported_with_the_lowest(target):
+    step, manager = build(config=SwapConfig(1, 2, **target))
+    with pytest.warns(UserWarning, match=r"cannot be met.*lowest.* \(?\d+ MiB"):
+        train(step, manager, 2)
+    assert manager.choices == ("swap",) * 3
+
+
+def test_a_failing_disk_names_the_directory_and_changes_no_weight(tmp_path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        step, manager = build(config=SwapConfig(directory=tmp_path))
+    train(step, manager, 1)
+    assert not list(tmp_path.iterdir())
+    before, descriptor = snapshot(step.network), manager._file.descriptor
+    good = os.dup(descriptor)
+    with open("/dev/full", "wb") as full:
+        os.dup2(full.fileno(), descriptor)
+    with pytest.raises(OSError, match=f"No space.*{tmp_path}"):
+        train(step, manager, 1)
+    assert_same_bits(snapshot(step.network), before)
+    os.dup2(good, descriptor)
+    os.close(good)
+    train(step, manager, 1)
+    assert step.global_steps == 2
+
+
+def test_bad_blocks_and_settings_are_named():
+    step, _ = build()
+    blocks = step.network.blocks
+    for given, message in [
+        ([], "empty"),
+        ([nn.ReLU()], "block 0 is not a Cell of"),
+        ([blocks[0], blocks[0].up], "holds another"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            SwapManager(step, given)
+    for options in ({"warmup_step": 3}, {"reduction_memory": -1}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            SwapConfig(**options)
