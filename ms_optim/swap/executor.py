@@ -8,6 +8,7 @@ The blocks are rerouted in this way only while the step's own graph is compiled 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import mindspore as ms
@@ -56,12 +57,17 @@ class Executor(nn.Cell):
         """MindSpore has no public way to undo `recompute()`, so this sets the private scopes."""
         with ExitStack() as undo:
             for block, detour in self._detours:
-                undo.enter_context(_setting(block, "construct", detour.construct))
+                undo.enter_context(_setting(block, "construct", MethodType(_detoured, block)))
+                undo.enter_context(_setting(block, "swap_detour", detour))
                 for _, cell in block.cells_and_names():
                     if cell is not block:
                         scope = _RECOMPUTE + (cell._scope or "Default").removeprefix(_RECOMPUTE)
                         undo.enter_context(_setting(cell, "_scope", scope))
             yield
+
+
+def _detoured(self: nn.Cell, *inputs: Any, **named: Any) -> Any:
+    return self.swap_detour(*inputs, **named)
 
 
 @contextmanager
