@@ -21,7 +21,11 @@ _MODULES = {
     "training": ("LossScale", "TrainStep"),
     "configs": ("from_config",),
     "swap": ("SwapConfig", "SwapManager", "SwapRunningStage"),
-    "trainer": ("Hook", "Trainer", "TrainerStages", "build_trainer"),
+    "trainer": (
+        *("Hook", "Trainer", "TrainerStages", "build_trainer", "BestCheckpointHook"),
+        *("CheckpointHook", "EarlyStopHook", "EvaluationHook", "JsonLoggerHook", "LrSchedulerHook"),
+        *("MixedPrecisionHook", "OptimizerHook", "ProgressHook", "TensorBoardHook"),
+    ),
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -160,10 +160,12 @@ class Muon:
                 x = self._even_out_rows(x, index, self.neuron_beta)
             updates.append(x.reshape(piece.shape))
         update = self.merge(updates)
-        decay = self.weight_decay * self.weight
+        kept = np.array(1 - self.learning_rate * self.weight_decay)
+        if self.precision == "mindformers":  # this rounding shows in the published losses
+            kept = kept.astype(np.float32)
         if self.cautious_decay:
-            decay = np.where(np.sign(update) * np.sign(self.weight) >= 0, decay, 0.0)
-        self.weight = self.weight - self.learning_rate * (decay + update)
+            kept = np.where(np.sign(update) * np.sign(self.weight) >= 0, kept, 1.0)
+        self.weight = kept * self.weight - self.learning_rate * update
         return self.weight
 
     def _even_out_rows(self, x: np.ndarray, index: int, beta: float) -> np.ndarray:

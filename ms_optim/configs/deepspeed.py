@@ -6,7 +6,7 @@ from mindspore import nn
 
 from .. import schedules
 from ..offload import Offload
-from ..parallel import world_size
+from ..parallel import data_parallel
 from ..swap import SwapManager
 from ..training import LossScale, TrainStep
 from . import builders
@@ -60,8 +60,7 @@ def from_config(network: nn.Cell, config: Any, *, model: Any = None) -> TrainSte
     top = read(config).allow((*_HONOURED, *_UNSUPPORTED, *_FLOAT32_ONLY), _IDLE)
     _refuse_if_on(top, _UNSUPPORTED)
     _refuse_narrow_gradients(top)
-    tp = 1 if model is None else model.get_gpt_transformer_config().tensor_model_parallel_size
-    micro_batch, accumulation = _batch(top, max(world_size() // tp, 1))
+    micro_batch, accumulation = _batch(top, data_parallel(model)[1])
     options = {
         "clip_norm": top.number("gradient_clipping", 1.0) or None,
         "log_every": top.integer("steps_per_print"),

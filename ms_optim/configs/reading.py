@@ -148,6 +148,8 @@ class Section:
 def _typed(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_typed(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, str):
         word = value.strip().lower()
         if word in ("true", "false"):

@@ -57,10 +57,10 @@ class MuonRule(nn.Cell):
         return x * (factors * restore), v
 
     def apply_update(self, p: Tensor, x: Tensor, lr: Tensor, wd: Tensor) -> Tensor:
-        decay = wd * p
+        decay = lr * wd
         if self.cautious_decay:
             decay = decay * (ops.sign(x) * ops.sign(p) >= 0).astype(ms.float32)
-        return p - lr * (x + decay)
+        return p * (1 - decay) - lr * x
 
     def words(self, momentum_at: int) -> tuple[Any, ...]:
         """The settings as the native kernel reads them."""
@@ -77,7 +77,7 @@ class Muon(PlannedOptimizer):
 
         m ← μ·m + g,  and u = g + μ·m with Nesterov, else m
         X = NewtonSchulz(piece) · matched_adamw_rms · √max(rows, columns), for each piece of u
-        p ← p − lr·(X + wd·p)
+        p ← p·(1 − lr·wd) − lr·X
 
     >>> optimizer = Muon(network.trainable_params(), learning_rate=0.02)
     >>> train = nn.TrainOneStepCell(network, optimizer)

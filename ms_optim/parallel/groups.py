@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 import mindspore as ms
 from mindspore.communication import GlobalComm, create_group, get_group_size, get_rank
@@ -25,6 +26,12 @@ def stage_ranks() -> range:
     size = world_size() // ms.get_auto_parallel_context("pipeline_stages")
     first = rank() // size * size
     return range(first, first + size)
+
+
+def data_parallel(model: Any) -> tuple[int, int]:
+    """Which share of the data this rank takes, and of how many. Tensor-parallel ranks share one."""
+    tp = 1 if model is None else model.get_gpt_transformer_config().tensor_model_parallel_size
+    return rank() // tp, max(world_size() // tp, 1)
 
 
 def shapes_are_global() -> bool:

@@ -28,7 +28,7 @@ class Objective(nn.Cell):
     def loss_of(self, outputs: Any) -> Tensor:
         """Graph code: the sum of the losses among `outputs`."""
         if isinstance(outputs, dict):
-            keys = _check_keys(self.loss_keys or ("loss",), outputs.keys())
+            keys = _check_keys(self.loss_keys or ("loss",), tuple(outputs.keys()))
         elif isinstance(outputs, (tuple, list)):
             keys = _check_keys(self.loss_keys or (0,), tuple(range(len(outputs))))
         else:

@@ -62,13 +62,14 @@ class Apply(nn.Cell):
 class Whole(nn.Cell):
     """Both halves, for a step that does not accumulate."""
 
-    def __init__(self, backward: Backward, update: Update) -> None:
+    def __init__(self, backward: Backward, update: Update, with_outputs: bool) -> None:
         super().__init__(auto_prefix=False)
-        self.first_half, self.update = backward, update
+        self.first_half, self.update, self.with_outputs = backward, update, with_outputs
 
-    def construct(self, first: Tensor, *inputs: Any) -> Tensor:
+    def construct(self, first: Tensor, *inputs: Any) -> tuple[Any, ...]:
         results = self.first_half(first, *inputs)
-        return ops.depend(results[0], self.update(results[3:]))
+        loss = ops.depend(results[0], self.update(results[3:]))
+        return (loss, results[1], results[2]) if self.with_outputs else (loss, False, False)
 
 
 def _add(total: Parameter, grad: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ class Rate(nn.Cell):
             rate = self.schedule(self.position).astype(ms.float32).reshape(())
             for target, ratio in zip(self.rates, self.ratios):
                 ops.assign(target, rate * ratio)
+            return ops.assign(self.latest, rate * self.ratios[0])
         rate = self.optimizer.get_lr()
         return ops.assign(self.latest, rate[0] if self.optimizer.is_group_lr else rate)
 

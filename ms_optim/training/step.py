@@ -122,16 +122,12 @@ class TrainStep:
 
     def __call__(self, /, *batch: Any, **named: Any) -> Tensor:
         """Run one micro-batch, update if it was the last one needed, and return its loss."""
-        if self.accumulation_steps > 1:
-            # Apart, the network is compiled once rather than with and without the update.
-            self.backward(*batch, **named)
-            self.apply()
-        else:
-            inputs = self._begin(batch, named)
-            with self._micro_batch(inputs), self._offload_checked():
-                self.loss = self._whole(*inputs)
-            self._count_update()
+        self._both_halves(False, batch, named)
         return self.loss
+
+    def run(self, /, *batch: Any, **named: Any) -> Any:
+        """As calling the step, but return what the network returned."""
+        return self._both_halves(True, batch, named)
 
     def backward(self, /, *batch: Any, **named: Any) -> Any:
         """Run forward and backward on one micro-batch, and return what the network returned."""
@@ -252,7 +248,7 @@ class TrainStep:
         if not isinstance(cell, nn.Cell):
             raise TypeError(f"gradients must be a Cell, but got {cell!r}")
         self._backward = graphs.Backward(cell, self._scaler, self._buffers, self._sums)
-        self._whole = graphs.Whole(self._backward, self._update)
+        self._wholes = [graphs.Whole(self._backward, self._update, flag) for flag in (False, True)]
 
     @contextmanager
     def compute_context(self, half: bool = True) -> Iterator[None]:
@@ -264,7 +260,7 @@ class TrainStep:
     @property
     def compiled(self) -> list[nn.Cell]:
         """The Cells that have been compiled from the present `gradients`."""
-        return [cell for cell in (self._whole, self._backward) if cell.compile_cache]
+        return [cell for cell in (*self._wholes, self._backward) if cell.compile_cache]
 
     def _new_sums(self) -> list[Parameter]:
         return [
@@ -277,6 +273,18 @@ class TrainStep:
         swap = self.swap_manager.micro_batch(inputs) if self.swap_manager else nullcontext()
         with swap, self.compute_context():
             yield
+
+    def _both_halves(self, with_outputs: bool, batch: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if self.accumulation_steps > 1:
+            # Apart, the network is compiled once rather than with and without the update.
+            outputs = self.backward(*batch, **named)
+            self.apply()
+            return outputs
+        inputs = self._begin(batch, named)
+        with self._micro_batch(inputs), self._offload_checked():
+            self.loss, keys, values = self._wholes[with_outputs](*inputs)
+        self._count_update()
+        return unpack(keys, values)
 
     def _begin(self, batch: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         if self.pending >= self.accumulation_steps:

@@ -69,7 +69,7 @@ def test_every_flag_changes_the_run(command, name, flag):
     common = [name, "--backend", "reference", "--num_steps", 60]
     command(*common, "--output_path", "plain")
     assert command(*common, "--output_path", "changed", *flag.split()).status == 0
-    assert command("compare", "plain", "changed").status == 1
+    assert command("compare", "plain", "changed", "--rtol", 0, "--atol", 1e-6).status == 1
 
 
 @pytest.mark.parametrize("name", EVERY_FLAG)

@@ -143,8 +143,8 @@ def test_mixed_precision_lasts_only_for_the_step(mode):
     after = snapshot(net)
     assert all(value.dtype == np.float32 for value in after.values())
     assert (after["linear.weight"] != before["linear.weight"]).all()
-    assert net(feat, labels)["logits"].dtype == ms.float32
     net.set_train(False)
+    assert net(feat, labels)["logits"].dtype == ms.float32
     assert step.forward_float32(feat, labels=labels)["logits"].dtype == ms.float32
     assert step.forward(feat, labels=labels)["logits"].dtype == ms.float16
     assert_same_bits(snapshot(net), after)
@@ -192,12 +192,12 @@ def test_loss_keys_choose_among_the_outputs():
 
 def test_a_separate_schedule_counts_only_updates_that_happened():
     net = Linear()
-    groups = [{"params": [net.b], "lr": 0.2}, {"params": [net.w]}]
+    groups = [{"params": [net.w]}, {"params": [net.b], "lr": 0.2}]
     step = TrainStep(net, nn.SGD(groups, 0.1), schedule=MultiStepLR(1, [1, 2], 0.5))
     for gradient in (1, np.nan, 1, 1):
         step(*grads(gradient, 1))
-    assert (moved(step), step.learning_rate) == ((1.75, 3.5), 0.5)
-    assert len(step._whole.compile_cache) == 1
+    assert (moved(step), step.learning_rate) == ((1.75, 3.5), 0.25)
+    assert [len(cell.compile_cache) for cell in step.compiled] == [1]
 
 
 def test_a_schedule_by_epoch_waits_for_the_epoch():
@@ -206,7 +206,7 @@ def test_a_schedule_by_epoch_waits_for_the_epoch():
         step.set_epoch(epoch)
         step(*grads(1, 1))
     assert moved(step) == (2.5, 2.5)
-    assert len(step._whole.compile_cache) == 1
+    assert [len(cell.compile_cache) for cell in step.compiled] == [1]
 
 
 def test_the_gradients_can_be_replaced_in_mid_accumulation():

@@ -86,7 +86,7 @@ void apply(float* weight, const float* x, Size count, float scale, float rate, f
   for (Size i = 0; i < count; ++i) {
     const float p = weight[i], update = scale * x[i];
     const bool opposed = kCautious && (((update > 0) & (p < 0)) | ((update < 0) & (p > 0)));
-    weight[i] = p - rate * (update + (opposed ? 0 : decay) * p);
+    weight[i] = p * (opposed ? 1 : 1 - rate * decay) - rate * update;
   }
 }
 

@@ -1,7 +1,7 @@
 """Checkpoints on disk. docs/checkpoints.md describes the format."""
 
-from .layout import Item
+from .layout import LATEST, Item
 from .reading import Saved
-from .writing import save
+from .writing import delete, save
 
-__all__ = ["Item", "Saved", "save"]
+__all__ = ["LATEST", "Item", "Saved", "delete", "save"]

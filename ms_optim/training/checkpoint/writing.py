@@ -51,6 +51,16 @@ def save(
     return folder
 
 
+def delete(directory: files.PathLike, tag: Any) -> None:
+    """Remove a checkpoint's own files, and its folder unless something else lies there."""
+    folder = folder_of(directory, tag)
+    if folder.is_dir():
+        (folder / MANIFEST).unlink(missing_ok=True)
+        _remove(folder, lambda name: True)
+        with suppress(OSError):
+            folder.rmdir()
+
+
 def _write_data(folder: Path, prefix: str, items: Mapping[str, Item]) -> dict[str, Any]:
     report: dict[str, Any] = {"files": {}, "tensors": {}}
     for number, keys in enumerate(_by_file(items)):

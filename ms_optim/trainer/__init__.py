@@ -1,0 +1,26 @@
+"""A training loop that hooks extend, in the manner of ModelScope's."""
+
+from .building import build_trainer
+from .hook import Hook, TrainerStages
+from .hooks.checkpoints import BestCheckpointHook, CheckpointHook
+from .hooks.evaluation import EarlyStopHook, EvaluationHook
+from .hooks.loggers import JsonLoggerHook, ProgressHook, TensorBoardHook
+from .hooks.optimization import LrSchedulerHook, MixedPrecisionHook, OptimizerHook
+from .loop import Trainer
+
+__all__ = [
+    "BestCheckpointHook",
+    "CheckpointHook",
+    "EarlyStopHook",
+    "EvaluationHook",
+    "Hook",
+    "JsonLoggerHook",
+    "LrSchedulerHook",
+    "MixedPrecisionHook",
+    "OptimizerHook",
+    "ProgressHook",
+    "TensorBoardHook",
+    "Trainer",
+    "TrainerStages",
+    "build_trainer",
+]

@@ -1,0 +1,66 @@
+"""Hooks that evaluate, and that watch the result."""
+
+import math
+from typing import Any
+
+from ... import checks
+from ..hook import Hook, PeriodicHook
+
+
+class EvaluationHook(PeriodicHook):
+    """Calls `trainer.evaluate()` once in `interval` epochs, or iterations."""
+
+    PRIORITY = 60
+
+    def before_run(self, trainer: Any) -> None:
+        trainer.require_eval_dataset()
+
+    def act(self, trainer: Any) -> None:
+        trainer.evaluate()
+
+
+class MetricHook(Hook):
+    """Follows the best value of `trainer.metrics[metric]`; `rule` is "min" or "max"."""
+
+    PRIORITY = 65
+
+    def __init__(self, metric: str = "loss", rule: str = "min", min_delta: float = 0.0) -> None:
+        self.metric, self.min_delta = metric, checks.number("min_delta", min_delta)
+        self.sign = 1 if checks.choice("rule", rule, ("min", "max")) == "min" else -1
+        self.best: float | None = None
+        self.since_best = 0
+
+    def before_run(self, trainer: Any) -> None:
+        trainer.require_eval_dataset()
+
+    def after_val(self, trainer: Any) -> None:
+        value = float(trainer.metrics[checks.choice("metric", self.metric, trainer.metrics)])
+        better = self.best is None or self.sign * (self.best - value) > self.min_delta
+        if better and math.isfinite(value):
+            self.best, self.since_best = value, 0
+        else:
+            self.since_best += 1
+
+    def state_dict(self) -> Any:
+        return [self.best, self.since_best]
+
+    def load_state_dict(self, state: Any) -> None:
+        self.best, self.since_best = state
+
+
+class EarlyStopHook(MetricHook):
+    """Stops after `patience` evaluations in a row that are not better by more than `min_delta`."""
+
+    def __init__(
+        self, metric: str = "loss", rule: str = "min", patience: int = 3, min_delta: float = 0.0
+    ) -> None:
+        super().__init__(metric, rule, min_delta)
+        self.patience = checks.integer("patience", patience)
+
+    def before_run(self, trainer: Any) -> None:
+        super().before_run(trainer)
+        trainer.should_stop |= self.since_best >= self.patience
+
+    def after_val(self, trainer: Any) -> None:
+        super().after_val(trainer)
+        trainer.should_stop |= self.since_best >= self.patience

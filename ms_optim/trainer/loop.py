@@ -1,0 +1,323 @@
+"""The loop. Clipping, scaling, accumulation and checkpoints are all the `TrainStep`'s."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mindspore import nn
+
+from .. import checks, files
+from ..parallel import data_parallel, rank
+from ..parallel.agreement import together
+from ..swap import SwapConfig, SwapManager
+from ..training import TrainStep, checkpoint
+from .data import Loader, arguments, size_of
+from .hook import STAGES, Hook, call, check_hook, priority
+from .hooks.checkpoints import CheckpointHook
+from .hooks.evaluation import EvaluationHook
+from .hooks.loggers import JsonLoggerHook, ProgressHook
+from .hooks.optimization import LrSchedulerHook, MixedPrecisionHook, OptimizerHook
+from .signals import Interruption
+from .validation import Means, mean_of
+
+
+class Trainer:
+    """Trains `model`, and calls its hooks at each of the `TrainerStages`.
+
+    Args:
+        model: Takes a batch, a dict as keywords. Returns the loss, or a dict that holds it.
+        dataset: A `mindspore.dataset` pipeline or a sequence, of dicts or tuples.
+        work_dir: Receives the checkpoints and logs.
+        batch_size: Each rank's. With None, the data set's items are batches already.
+        lr_scheduler: A schedule for an optimizer that was built with a constant rate.
+        hooks: Each replaces the default hook of its class, if there is one.
+        shuffle: Draw a sequence in another order each epoch, which `seed` decides.
+        swap_blocks: Turns activation swap on for these blocks, with `swap_config`.
+
+    Attributes:
+        epoch: The present epoch, from 0.
+        iter: The present iteration, from 0, over all epochs.
+        inner_iter: The same within the epoch.
+        train_outputs: What the model returned in the latest `train_step`, as a dict.
+        val_outputs: The same for the latest validation batch.
+        metrics: The latest evaluation's means. A hook may add to them in `after_val_epoch`.
+        should_stop: A hook sets it to end the run after this iteration.
+    """
+
+    def __init__(
+        self,
+        model: nn.Cell,
+        optimizer: nn.Optimizer,
+        dataset: Any,
+        *,
+        max_epochs: int,
+        work_dir: files.PathLike,
+        batch_size: int | None = None,
+        lr_scheduler: nn.Cell | None = None,
+        use_fp16: bool = False,
+        hooks: Iterable[Hook] = (),
+        eval_dataset: Any = None,
+        eval_batch_size: int | None = None,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        seed: int = 0,
+        swap_blocks: Iterable[nn.Cell] | None = None,
+        swap_config: SwapConfig | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Cell) or not isinstance(optimizer, nn.Optimizer):
+            kinds = f"{type(model).__name__} and {type(optimizer).__name__}"
+            raise TypeError(f"Trainer takes an nn.Cell and an nn.Optimizer, but got {kinds}")
+        if swap_config is not None and swap_blocks is None:
+            raise ValueError("swap_config needs swap_blocks, the blocks to swap")
+        self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
+        self.max_epochs = checks.integer("max_epochs", max_epochs)
+        self.use_fp16 = checks.flag("use_fp16", use_fp16)
+        share = data_parallel(getattr(optimizer, "model", None))
+        order: dict[str, Any] = {"shuffle": shuffle, "drop_last": drop_last, "seed": seed}
+        self.train_dataloader = Loader(dataset, model, batch_size, share=share, **order)
+        self.eval_dataloader = None
+        if eval_dataset is not None:
+            size = batch_size if eval_batch_size is None else eval_batch_size
+            # The forward pass of a sharded model needs its partners at every batch.
+            even = any(layout.sharded for layout in getattr(optimizer, "layouts", ()))
+            self.eval_dataloader = Loader(eval_dataset, model, size, share=share, even=even)
+        self.work_dir = Path(work_dir)
+        self.checkpoint_dir = self.work_dir / "checkpoints"
+        self.epoch = self.iter = self.inner_iter = 0
+        self.train_outputs: dict[Any, Any] = {}
+        self.val_outputs: dict[Any, Any] = {}
+        self.metrics: dict[str, float] = {}
+        self.should_stop = self._in_iteration = False
+        self._next = 0, 0, 0  # the epoch, inner_iter and iter at which a checkpoint would go on
+        self._swap = swap_blocks, swap_config
+        self.hooks: list[Hook] = []
+        for hook in hooks:
+            self.register_hook(hook)
+        together(lambda: _prepare(work_dir))
+        self._add_default(CheckpointHook, True)
+        self._add_default(EvaluationHook, eval_dataset is not None)
+        self._add_default(ProgressHook, True)
+        self._add_default(JsonLoggerHook, True)
+        self.invoke_hook("after_init")
+
+    def register_hook(self, hook: Hook) -> None:
+        """Add a hook, after those of the same priority."""
+        check_hook(hook)
+        if type(hook).step_options is not Hook.step_options:
+            if "step" in vars(self):
+                raise RuntimeError(f"{type(hook).__name__} must be registered before the first step")
+            if any(type(other).step_options is type(hook).step_options for other in self.hooks):
+                raise ValueError(f"there may be only one {type(hook).__name__}")
+        self.hooks = sorted([*self.hooks, hook], key=priority)
+
+    def register_optimizers_hook(self) -> None:
+        """Add the hooks of the optimizer, mixed precision and the schedule, where none was given."""
+        self._add_default(OptimizerHook, True)
+        self._add_default(MixedPrecisionHook, self.use_fp16)
+        self._add_default(LrSchedulerHook, self.lr_scheduler is not None)
+
+    @cached_property
+    def step(self) -> TrainStep:
+        """The `TrainStep`. It is built from the hooks' options when it is first needed."""
+        self.register_optimizers_hook()
+        options = {k: v for hook in self.hooks for k, v in hook.step_options(self).items()}
+        step = TrainStep(self.model, self.optimizer, **options)
+        blocks, config = self._swap
+        if blocks is not None:
+            SwapManager(step, blocks, config, automatic=True)
+        return step
+
+    @property
+    def loss(self) -> float:
+        """The latest iteration's loss on this rank."""
+        return mean_of(self.step.loss)
+
+    @property
+    def iters_done(self) -> int:
+        """The iterations so far; in `after_train_iter` the present one counts."""
+        return self._next[2]
+
+    @property
+    def tag(self) -> str:
+        """The tag of a checkpoint saved now."""
+        return f"iter_{self.iters_done}"
+
+    def invoke_hook(self, stage: str) -> None:
+        """Call every hook's method for `stage`. The counters move on with the stages."""
+        checks.choice("stage", stage, STAGES)
+        if stage == "before_train_iter":
+            self._in_iteration = True
+        elif stage == "after_train_iter":
+            self._in_iteration = False
+            self._next = self.epoch, self.inner_iter + 1, self.iter + 1
+        elif stage == "after_train_epoch":
+            self._next = self.epoch + 1, 0, self.iter
+        for hook in self.hooks:
+            call(hook, stage, self)
+        if stage in ("after_train_iter", "after_train_epoch"):
+            self.epoch, self.inner_iter, self.iter = self._next
+
+    def train_step(self, model: nn.Cell, batch: Any) -> dict[Any, Any]:
+        """Inside an iteration, forward and backward. Outside, a float32 forward that changes nothing."""
+        if model is not self.model:
+            raise ValueError("train_step takes the trainer's own model, trainer.model")
+        if self._in_iteration:
+            self.train_outputs = _run(self.step.backward, batch)
+        else:
+            with self._evaluating():
+                self.train_outputs = _run(self.step.forward_float32, batch)
+        return self.train_outputs
+
+    def fit(self, resume: bool | files.PathLike = False) -> None:
+        """Train until `max_epochs`. On SIGTERM or Ctrl-C, finish the step, save, and exit.
+
+        Args:
+            resume: True goes on from the latest checkpoint of `work_dir`, if there is one. A path
+                names a directory of checkpoints.
+        """
+        exists = (self.checkpoint_dir / checkpoint.LATEST).exists()
+        if not isinstance(resume, bool):
+            self.load_checkpoint(resume)
+        elif resume and exists:
+            self.load_checkpoint()
+        elif exists and not self.iter:
+            warnings.warn(
+                f"{str(self.work_dir)!r} holds checkpoints, which this new run may replace; "
+                "fit(resume=True) goes on from them",
+                stacklevel=2,
+            )
+        self.step.set_epoch(self.epoch)
+        with Interruption() as interruption:
+            self.invoke_hook("before_run")
+            while self.epoch < self.max_epochs and not self._must_stop(interruption):
+                self._train_epoch(interruption)
+            self.invoke_hook("after_run")
+        if interruption.number:
+            interruption.exit()
+
+    def evaluate(self) -> dict[str, float]:
+        """Run the evaluation data set in float32, and return `metrics`."""
+        means = Means()
+        self.require_eval_dataset()
+        with self._evaluating():
+            self.invoke_hook("before_val")
+            self.invoke_hook("before_val_epoch")
+            for batch in self.eval_dataloader or ():
+                self.invoke_hook("before_val_iter")
+                positional, named = arguments(batch)
+                outputs = self.step.forward_float32(*positional, **named)
+                means.add(outputs, self.step.objective.loss_of(outputs), size_of(batch))
+                self.val_outputs = _as_dict(outputs)
+                self.invoke_hook("after_val_iter")
+            self.metrics = means.result()
+            self.invoke_hook("after_val_epoch")
+        self.invoke_hook("after_val")
+        return self.metrics
+
+    def require_eval_dataset(self) -> None:
+        if self.eval_dataloader is None:
+            raise ValueError("evaluation needs the trainer's eval_dataset, which is None")
+
+    def save_checkpoint(self, directory: files.PathLike | None = None, tag: Any = None) -> Path:
+        """Save the step, the place in the data, and the hooks' states."""
+        state = {
+            "next": self._next,
+            "batches": len(self.train_dataloader),
+            "metrics": {key: float(value) for key, value in self.metrics.items()},
+            "hooks": {name: hook.state_dict() for name, hook in self._named_hooks()},
+        }
+        directory = self.checkpoint_dir if directory is None else directory
+        return self.step.save_checkpoint(directory, self.tag if tag is None else tag, {"trainer": state})
+
+    def load_checkpoint(self, directory: files.PathLike | None = None, tag: Any = None) -> None:
+        """Go back to a checkpoint that a trainer saved, the latest by default."""
+        directory = self.checkpoint_dir if directory is None else directory
+        saved = checkpoint.Saved(directory, tag)
+        client = saved.facts["client_state"]
+        if not isinstance(client, dict) or "trainer" not in client:
+            raise ValueError(f"{saved} is not a Trainer's; use trainer.step.load_checkpoint")
+        state = client["trainer"]
+        if 0 < state["next"][1] and state["batches"] != len(self.train_dataloader):
+            raise ValueError(
+                f"{saved} stopped inside an epoch of {state['batches']} batches, but an epoch now "
+                f"has {len(self.train_dataloader)}"
+            )
+        self.step.load_checkpoint(directory, saved.folder.name)
+        self.epoch, self.inner_iter, self.iter = self._next = tuple(state["next"])
+        self.metrics, self.should_stop = state["metrics"], False
+        for name, hook in self._named_hooks():
+            if name in state["hooks"]:
+                hook.load_state_dict(state["hooks"][name])
+
+    def _train_epoch(self, interruption: Interruption) -> None:
+        self.invoke_hook("before_train_epoch")
+        for batch in self.train_dataloader.batches(self.epoch, self.inner_iter):
+            self.invoke_hook("before_train_iter")
+            if self._updates_first():
+                self.train_outputs = _run(self.step.run, batch)
+            else:
+                self.train_step(self.model, batch)
+            self.invoke_hook("after_train_iter")
+            if self.inner_iter < len(self.train_dataloader) and self._must_stop(interruption):
+                return
+        self.invoke_hook("after_train_epoch")
+
+    def _updates_first(self) -> bool:
+        """Whether nothing comes between backward and update, so that one graph can do both."""
+        methods = (type(hook).after_train_iter for hook in self.hooks)
+        first = next(method for method in methods if method is not Hook.after_train_iter)
+        return first is OptimizerHook.after_train_iter and type(self).train_step is Trainer.train_step
+
+    def _must_stop(self, interruption: Interruption) -> bool:
+        # After an interruption the CheckpointHook saves, as it does at the end of any run.
+        interrupted, self.should_stop = interruption.agree(self.should_stop)
+        return interrupted or self.should_stop
+
+    def _add_default(self, kind: type[Hook], wanted: bool) -> None:
+        if wanted and not any(isinstance(hook, kind) for hook in self.hooks):
+            self.register_hook(kind())
+
+    def _named_hooks(self) -> Iterator[tuple[str, Hook]]:
+        counts: Counter[str] = Counter()
+        for hook in self.hooks:
+            counts[name := type(hook).__name__] += 1
+            yield f"{name}.{counts[name]}", hook
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = [(cell, cell.training) for _, cell in self.model.cells_and_names()]
+        self.model.set_train(False)
+        try:
+            yield
+        finally:
+            for cell, training in modes:  # parents come first, so a frozen layer stays frozen
+                if cell.training != training:
+                    cell.set_train(training)
+
+
+def _run(method: Any, batch: Any) -> dict[Any, Any]:
+    positional, named = arguments(batch)
+    return _as_dict(method(*positional, **named))
+
+
+def _as_dict(outputs: Any) -> dict[Any, Any]:
+    if isinstance(outputs, dict):
+        return outputs
+    if isinstance(outputs, tuple | list):
+        return {"loss": outputs[0], **dict(enumerate(outputs))}
+    return {"loss": outputs}
+
+
+def _prepare(work_dir: files.PathLike) -> None:
+    if rank() == 0:
+        try:
+            os.makedirs(work_dir, exist_ok=True)
+            files.check_output(Path(work_dir, "log.jsonl"))
+        except OSError as error:
+            reason = error.strerror or error
+            raise type(error)(f"work_dir {str(work_dir)!r} cannot be written: {reason}") from None

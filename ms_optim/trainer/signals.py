@@ -1,0 +1,46 @@
+"""Putting off SIGTERM and Ctrl-C until a step is done."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+from mindspore import Tensor, ops
+
+from ..parallel import world_size
+
+
+class Interruption:
+    """Inside `with`, a first signal is only noted. A second Ctrl-C takes effect at once."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> "Interruption":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._before[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self.number == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.number = self.number or number
+
+    def agree(self, stopping: bool) -> tuple[bool, bool]:
+        """Whether any rank has had a signal, and whether any is `stopping`."""
+        number = self.number
+        if world_size() > 1:
+            own = Tensor(np.array([[number, stopping]], np.int32))
+            number, stopping = ops.AllGather()(own).asnumpy().max(0).tolist()
+            self.number = self.number or number
+        return bool(number), bool(stopping)
+
+    def exit(self) -> NoReturn:
+        raise KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)

@@ -1,0 +1,37 @@
+"""The mean of a model's scalar outputs over a data set and over the ranks."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor
+
+from ..parallel.agreement import together
+
+
+class Means:
+    """Averages each output that is one number, weighting a batch by its size."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = {}
+        self._count = 0
+
+    def add(self, outputs: Any, loss: Tensor, size: int) -> None:
+        named = outputs if isinstance(outputs, Mapping) else {}
+        scalars = {key: x for key, x in named.items() if isinstance(x, Tensor) and x.ndim == 0}
+        for key, value in {**scalars, "loss": loss}.items():
+            self._sums[key] = self._sums.get(key, 0.0) + size * mean_of(value)
+        self._count += size
+
+    def result(self) -> dict[str, float]:
+        sums: Any = Counter()
+        count = 0
+        for own_sums, own_count in together(lambda: (self._sums, self._count)):
+            sums.update(own_sums)
+            count += own_count
+        return {key: total / count for key, total in sums.items()}
+
+
+def mean_of(value: Tensor) -> float:
+    return float((value if value.dtype == ms.float32 else value.float()).asnumpy().mean())
