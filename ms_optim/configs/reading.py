@@ -104,7 +104,7 @@ class Section:
         """A value in which strings that spell a number, true or false have become those."""
         if self.is_auto(key):
             raise ValueError(f'{self.name(key)} is "auto", which cannot be derived; give a value')
-        return _typed(self.values[key]) if key in self else default
+        return typed(self.values[key]) if key in self else default
 
     def keywords(self, known: Collection[str]) -> dict[str, Any]:
         return {key: self.get(key) for key in known if key in self}
@@ -145,11 +145,11 @@ class Section:
             raise kind(f"{self.path}: {error}") from None
 
 
-def _typed(value: Any) -> Any:
+def typed(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_typed(item) for item in value]
+        return [typed(item) for item in value]
     if isinstance(value, Mapping):
-        return {key: _typed(item) for key, item in value.items()}
+        return {key: typed(item) for key, item in value.items()}
     if isinstance(value, str):
         word = value.strip().lower()
         if word in ("true", "false"):

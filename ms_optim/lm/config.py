@@ -1,6 +1,6 @@
 """The GPT's size."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from ms_optim import checks
 
@@ -13,9 +13,10 @@ class GPTConfig:
     layers: int = 2
     heads: int = 4
     context: int = 64
+    records_logits: bool = False  # for QK-clip
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
-            checks.integer(name, value)
+        for name in ("width", "layers", "heads", "context"):
+            checks.integer(name, getattr(self, name))
         if self.width % self.heads:
             raise ValueError(f"a width of {self.width} cannot be split among {self.heads} heads")

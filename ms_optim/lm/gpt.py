@@ -10,6 +10,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from ms_optim.lm.config import GPTConfig
 from ms_optim.lm.text import VOCABULARY
+from ms_optim.model import MaxLogits
 
 _MASKED = -1e4  # far below any logit, and finite in float16
 
@@ -44,11 +45,12 @@ class Attention(nn.Cell):
         self.projection = _linear(config.width, config.width)
         self.mask = Tensor(np.triu(np.full((self.context, self.context), _MASKED, np.float32), 1))
         self.dot_rows = ops.BatchMatMul(transpose_b=True)
+        self.max_logits = MaxLogits(config.heads) if config.records_logits else nn.Identity()
 
     def construct(self, x: Tensor) -> Tensor:
         query = self._by_head(self.query(x) * self.head_width**-0.5)
         logits = self.dot_rows(query, self._by_head(self.key(x)))
-        weights = ops.softmax(logits + self.mask.astype(logits.dtype), -1)
+        weights = ops.softmax(self.max_logits(logits + self.mask.astype(logits.dtype)), -1)
         mixed = ops.bmm(weights, self._by_head(self.value(x)))
         return self.projection(mixed.transpose(0, 2, 1, 3).reshape(x.shape))
 

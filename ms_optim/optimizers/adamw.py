@@ -9,12 +9,15 @@ from .. import checks
 from ..offload import Offload
 from .adam import Adam
 
+FUSED_PREFIXES = {"adam_m": "exp_avg", "adam_v": "exp_avg_sq", "adam_max_v": "max_exp_avg_sq"}
+
 
 class AdamW(Adam):
     """`Adam` with decoupled weight decay (Loshchilov and Hutter).
 
     Args:
-        use_fused: Accepted for MindFormers' configs. Both values give the same update.
+        use_fused: Keep the state as MindFormers' fused AdamW does, under its names and with a
+            `global_step` that starts at -1. The update is the same.
         swap: The same as `offload=Offload("all")`.
 
     The other arguments are `Adam`'s. `beta1`, `beta2` and `eps` are Tensors that show the values
@@ -36,7 +39,8 @@ class AdamW(Adam):
         backend: str = "auto",
         offload: Offload | None = None,
     ) -> None:
-        checks.flag("use_fused", use_fused)
+        if checks.flag("use_fused", use_fused):
+            vars(self).update(first_step=-1, _prefixes=FUSED_PREFIXES)  # before Cell.__init__
         if checks.flag("swap", swap):
             if offload is not None and getattr(offload, "budget", None) != "all":
                 raise ValueError(f"swap=True means Offload('all'), but offload is {offload!r}")

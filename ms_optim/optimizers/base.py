@@ -1,6 +1,7 @@
 """What all our optimizers share: groups, schedules, state, and the way to a back end."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import mindspore as ms
@@ -33,6 +34,10 @@ class PlannedOptimizer(nn.Optimizer):
     """
 
     _takes_use_muon = False
+    # What MindFormers' fused AdamW does otherwise: `global_step` before the first update, by how
+    # many updates schedules trail, and other names for the state.
+    first_step = schedule_lag = 0
+    _prefixes: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
         self, params: Any, learning_rate: Any, weight_decay: Any, backend: str, offload: Any
@@ -50,6 +55,8 @@ class PlannedOptimizer(nn.Optimizer):
                 f"the graph back end on {ms.get_context('device_target')}"
             )
         self.offload = offload
+        if self.first_step:
+            self.global_step.set_data(Tensor([self.first_step], ms.int32))
         self.settings = Settings(self)
         self._names = tuple(param.name for param in self._parameters)
         self._shapes = tuple(tuple(param.shape) for param in self._parameters)
@@ -76,7 +83,7 @@ class PlannedOptimizer(nn.Optimizer):
         self._rules = {"adam": adam, "muon": muon}
         moments = {**({"muon_m": ("muon",)} if muon is not None else {}), **adam.moments}
         neurons = muon is not None and muon.neuron_beta is not None
-        self._state = State(self._parameters, entries, moments, neurons, self.offload)
+        self._state = State(self._parameters, entries, moments, neurons, self.offload, self._prefixes)
         self.masters = self._state.masters
         self.neuron_v = ParameterTuple(self._state.neurons.values())
         self._make_update()

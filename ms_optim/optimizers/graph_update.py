@@ -27,7 +27,7 @@ class GraphUpdate(nn.Cell):
         muon: Any,
     ) -> None:
         super().__init__(auto_prefix=False)
-        self.global_step = settings.global_step
+        self.global_step, self.first_step = settings.global_step, settings.first_step
         self.elementwise = self.staged = None
         if indices := [i for i, entry in enumerate(entries) if entry.rule in ("adam", "lamb")]:
             self.elementwise = _Elementwise(indices, params, state, settings, adam, muon is None)
@@ -38,7 +38,7 @@ class GraphUpdate(nn.Cell):
     def construct(self, grads: tuple[Tensor, ...], values: tuple[Tensor, ...]) -> Tensor:
         step = self.global_step + 1
         if self.elementwise is not None:
-            self.elementwise(grads, values, step.astype(ms.float32).reshape(()))
+            self.elementwise(grads, values, (step - self.first_step).astype(ms.float32).reshape(()))
         if self.staged is not None:
             place = self.staged.momentum
             momentum = self.muon.momentum if place < 0 else values[place]

@@ -105,6 +105,7 @@ class _Writer:
         cycled = words.NONE if place < 0 else self.first_setting + place
         return (
             self._hold(self.settings.global_step),
+            self.settings.first_step,
             self._hold(status),
             words.NONE if self.state.file is None else self.state.file.descriptor,
             adam.words(cycled if muon is None else words.NONE),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, Tensor, nn, ops
 
 
 class Settings(nn.Cell):
@@ -20,7 +20,8 @@ class Settings(nn.Cell):
 
     def __init__(self, optimizer: nn.Optimizer) -> None:
         super().__init__(auto_prefix=False)
-        self.global_step = optimizer.global_step
+        self.global_step, self.first_step = optimizer.global_step, optimizer.first_step
+        self.lag = optimizer.schedule_lag
         self.sources = nn.CellList(auto_prefix=False)
         count = len(optimizer.parameters)
         rates = optimizer.learning_rate
@@ -45,7 +46,10 @@ class Settings(nn.Cell):
         return [source.value for source in sources if source.scheduled]
 
     def construct(self) -> tuple[Tensor, ...]:
-        return tuple([source(self.global_step) for source in self.sources])
+        index = self.global_step
+        if self.first_step:
+            index = ops.maximum(index - self.first_step - self.lag, 0)
+        return tuple([source(index) for source in self.sources])
 
     def directly(self) -> tuple[Tensor, ...]:
         """The same from Python, starting a graph only for a schedule."""

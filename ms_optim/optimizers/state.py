@@ -27,6 +27,7 @@ class State:
     Args:
         moments: For each prefix, such as "adam_m", the rules that use it.
         neurons: Whether Muon's parameters also have NorMuon's state.
+        renamed: Other names for some prefixes.
 
     Attributes:
         moments: For each prefix, one entry per parameter; a placeholder where it is not used.
@@ -43,10 +44,11 @@ class State:
         moments: Mapping[str, tuple[str, ...]],
         neurons: bool,
         offload: Offload | None,
+        renamed: Mapping[str, str],
     ) -> None:
         self.slots: list[StateSlot] = []
         wanted = [
-            (f"{prefix}.{param.name}", tuple(param.shape))
+            (f"{renamed.get(prefix, prefix)}.{param.name}", tuple(param.shape))
             for param, entry in zip(params, entries)
             for prefix, rules in moments.items()
             if entry.rule in rules
@@ -54,7 +56,7 @@ class State:
         self.file, self._in_file = place_moments(wanted, offload) if offload else (None, {})
         self.moments = {
             prefix: ParameterTuple(
-                self._like(prefix, param, entry)
+                self._like(renamed.get(prefix, prefix), param, entry)
                 if entry.rule in rules
                 else Parameter(Tensor([0.0], ms.float32), f"{prefix}.{param.name}", False)
                 for param, entry in zip(params, entries)

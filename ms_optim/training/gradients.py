@@ -6,6 +6,7 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import ParameterTuple, Tensor, nn, ops
+from mindspore.graph._parse import parser
 from mindspore.graph._parse.resources import convert_class_to_function_map
 
 
@@ -97,12 +98,16 @@ def differentiable_dicts() -> Iterator[None]:
 
     MindSpore hands the call to the interpreter, and every gradient through it is then zero.
     """
-    ours = convert_class_to_function_map.setdefault("class 'dict'", _dict) is _dict
+    interpreted = parser._unsupported_python_builtin_type
+    parser._unsupported_python_builtin_type = tuple(x for x in interpreted if x is not dict)
+    ours = dict in interpreted
+    convert_class_to_function_map["class 'dict'"] = _dict
     try:
         yield
     finally:
+        parser._unsupported_python_builtin_type = interpreted
         if ours:
-            convert_class_to_function_map.pop("class 'dict'", None)
+            del convert_class_to_function_map["class 'dict'"]
 
 
 def _dict(*sources: Any, **keywords: Any) -> dict[Any, Any]:

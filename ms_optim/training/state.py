@@ -52,10 +52,12 @@ class StepState:
         state = {item.tensor.name: item for item in self._optimizer_items()}
         self._state = {f"optimizer/{name}": item for name, item in state.items()}
         self._state[f"step/{position.name}"] = Item(position)
-        self._fresh = {
+        self._fresh: dict[str, Any] = {
             key: 0 if self._ours and key.startswith("optimizer/") else _start(item)
             for key, item in {**self._state, **self._scaler}.items()
         }
+        if self._ours:
+            self._fresh[f"optimizer/{optimizer.global_step.name}"] = optimizer.first_step
 
     def items(self, sums: Sequence[Tensor]) -> dict[str, Item]:
         """Everything, given the gradients that have accumulated, if any."""

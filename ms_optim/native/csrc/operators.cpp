@@ -28,7 +28,7 @@ void run_all(std::vector<Task>& tasks) {
 }
 
 void update_all(const Plan& plan) {
-  const Size step = Size{*plan.step} + 1;
+  const Size step = *plan.step - plan.first_step + 1;
   std::vector<Task> tasks;
   for (const Entry& entry : plan.entries) {
     const double size = entry.gradient.size;

@@ -19,6 +19,7 @@ class Reader {
   Plan plan() {
     Plan plan{};
     plan.step = counter();
+    plan.first_step = within(-1, 0);
     plan.status = counter();
     file_ = plan.file = {static_cast<int>(within(-1, INT32_MAX))};
     plan.adam = {scalar(), real(), real(), flag(), flag(), flag(), flag(), flag(), real(), real()};

@@ -57,7 +57,8 @@ struct Entry {
 };
 
 struct Plan {
-  std::int32_t* step;    // the number of updates so far
+  std::int32_t* step;    // goes up by one with each update
+  Size first_step;       // what it is before the first
   std::int32_t* status;  // the errno of a failed read or write, until the state is loaded again
   File file;
   AdamSettings adam;

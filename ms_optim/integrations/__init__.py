@@ -1,0 +1,1 @@
+"""Bridges to other frameworks. Each module imports its framework only when it is used."""

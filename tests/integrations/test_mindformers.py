@@ -1,0 +1,54 @@
+from importlib.util import find_spec
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import Tensor
+
+from ms_optim import Muon
+from ms_optim.accuracy import reference
+from ms_optim.integrations.mindformers import load_state
+from tests.msrun import run_python
+from tests.support import array, error, normal, parameters, tensors
+from tests.training.nets import assert_same_bits, snapshot
+
+
+@pytest.mark.skipif(not find_spec("mindformers"), reason="needs the mindformers extra")
+def test_against_the_real_mindformers(tmp_path, library):
+    run_python(Path(__file__).with_name("mindformers_worker.py"), tmp_path, "native", "graph")
+
+
+def state_of_version_2():
+    """Named as MindFormers 2.0 names it, with the momentum in the parameter's type."""
+    return {
+        "muon_m.w": Tensor(normal((4, 6), 3)).astype(ms.bfloat16),
+        "muon_m.placeholder.1": Tensor([0.0]),
+        "adam_m.placeholder.0": Tensor([0.0]),
+        "adam_v.placeholder.0": Tensor([0.0]),
+        "adam_m.b": Tensor(normal(4, 4)),
+        "adam_v.b": Tensor(normal(4, 5) ** 2),
+        "global_step": Tensor([7], ms.int32),
+    }
+
+
+def test_state_of_version_2_continues(backend):
+    w, b = params = parameters({"w": (4, 6), "b": (4,)})
+    state, optimizer = state_of_version_2(), Muon(params, backend=backend)
+    muon = reference.Muon(array(w))
+    adamw = reference.AdamW(array(b), learning_rate=0.02, weight_decay=0.1, betas=(0.95, 0.95))
+    muon.m, adamw.m, adamw.v = (array(state[key]) for key in ("muon_m.w", "adam_m.b", "adam_v.b"))
+    adamw.steps = 7
+    load_state(optimizer, state)
+    optimizer(tensors([normal((4, 6)), normal(4)]))
+    for param, rule in ((w, muon), (b, adamw)):
+        start = rule.weight
+        assert error(array(param), rule.step(normal(param.shape)), start) < 1e-4
+
+
+def test_state_of_the_wrong_shape_changes_nothing():
+    optimizer = Muon(parameters({"w": (4, 6), "b": (4,)}))
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"adam_v.b: the saved shape \(5,\) is not \(4,\)"):
+        load_state(optimizer, {**state_of_version_2(), "adam_v.b": Tensor(np.ones(5, np.float32))})
+    assert_same_bits(snapshot(optimizer), before)
