@@ -45,13 +45,14 @@ class NativeUpdate(nn.Cell):
         self.staged = None
         if staged:
             self.staged = Staged(staged, params, state, settings, entries, muon, "native")
-        self.file, self.status, self.failure = state.file, None, None
+        self.file, self.failure, status = state.file, None, None
         if state.file is not None:
-            self.status = Parameter(Tensor([0], ms.int32), "offload_status", False)
+            status = Parameter(Tensor([0], ms.int32), "offload_status", False)
             self.failure = f"cannot use the scratch file in {state.file.directory!r}{_CONSEQUENCE}"
         writer = _Writer(entries, params, state, settings, staged)
-        self.plan = Tensor(writer.plan(self.status, adam, muon))
-        self.held = ParameterTuple(writer.held)
+        self.plan = Tensor(writer.plan(status, adam, muon))
+        # Past Cell's registry, so that the status is not taken for state and saved.
+        vars(self).update(status=status, held=ParameterTuple(writer.held))
         outputs = [(tuple(params[index].shape), ms.float32) for index in staged]
         self.kernel = Kernel("mso_step", [*outputs, ((1,), ms.int32)], mutates=True)
 

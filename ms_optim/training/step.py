@@ -331,6 +331,11 @@ class TrainStep:
     def _offload_checked(self) -> Iterator[None]:
         try:
             yield
+        except OSError:
+            # MindSpore cannot run a graph again once it has raised.
+            self._apply = graphs.Apply(self._update, self._sums)
+            self.gradients = self.gradients
+            raise
         finally:
             self._check_offload()
 

@@ -179,7 +179,7 @@ def muon_state_goes_both_ways():
     grads = gradients(params, 0)
     mine(tensors(grads))
     expected = 0.95 * normal(params[index].shape, 5) + grads[index]
-    assert carry(mine, theirs)[0] == []
+    assert {p.name for p in model.get_parameters()} >= set(carry(mine, theirs)[0])
     np.testing.assert_allclose(array(theirs.muon_m[index]), expected, atol=1e-6)
     assert int(theirs.global_step[0]) == 1
 

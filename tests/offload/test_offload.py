@@ -97,10 +97,10 @@ def test_checkpoints_of_both_kinds_load_with_offload_on_or_off(tmp_path):
 def test_a_failing_file_raises_until_a_checkpoint_is_loaded(way, tmp_path):
     network = Mlp(norm=False)
     optimizer = AdamW(network.trainable_params(), offload=Offload("all", tmp_path))
-    step, cell = TrainStep(network, optimizer), nn.TrainOneStepCell(network, optimizer)
+    step = TrainStep(network, optimizer)
     run = {
         "step": lambda: step(*batch(0)),
-        "cell": lambda: cell(*tensors(batch(0))).asnumpy(),
+        "cell": lambda: nn.TrainOneStepCell(network, optimizer)(*tensors(batch(0))).asnumpy(),
         "direct": lambda: optimizer(tensors(gradients(optimizer.parameters, 0))),
     }[way]
     run()

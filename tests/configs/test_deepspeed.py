@@ -1,0 +1,135 @@
+import codecs
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ms_optim import from_config
+from ms_optim.accuracy import reference
+from ms_optim.configs.reading import read
+from tests.support import array
+from tests.swap.test_manager import Network
+from tests.training.nets import Linear, grads
+
+ADAM = {"optimizer": {"type": "Adam"}}
+TEXT = """{ // a comment, with "quotes"
+  "train_batch_size": "8", /* and
+  another */ "train_micro_batch_size_per_gpu": 4.0,
+  # and a third
+  "optimizer": {"type": "aDaM", "params": {"lr": "1e-1", "betas": ["0.8", 0.9,],
+                "weight_decay": 0.5, "adam_w_mode": "False"}},
+}"""
+
+
+@pytest.mark.parametrize(
+    "data",
+    [codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(), TEXT.encode("utf-16")],
+    ids=["bom-crlf", "utf-16"],
+)
+def test_a_file_reads_however_it_was_saved_and_clips_at_one_by_default(tmp_path, data):
+    (tmp_path / "config.json").write_bytes(data)
+    step = from_config(Linear(), tmp_path / "config.json")
+    assert (step.accumulation_steps, step.micro_batch_size) == (2, 4)
+    options = {"learning_rate": 0.1, "betas": (0.8, 0.9), "weight_decay": 0.5, "adam_w_mode": False}
+    rule = reference.Adam(np.ones(2), **options)
+    for w, b in [(2, -3), (0.1, 0.2)]:
+        step(*grads(w, b))
+        step(*grads(w, b))
+        rule.step(np.full(2, b) * min(1, 1 / np.sqrt(6 * w * w + 2 * b * b)))
+    np.testing.assert_allclose(array(step.network.b), rule.weight, rtol=1e-5)
+
+
+@given(st.dictionaries(st.text('"\\/*#,]}\n é', max_size=8), st.text('"\\/*#,]}\n é', max_size=8)))
+def test_what_looks_like_a_comment_inside_a_string_stays(tmp_path, values):
+    (tmp_path / "config.json").write_text(json.dumps(values, ensure_ascii=False), encoding="utf-8")
+    assert read(tmp_path / "config.json").values == values
+
+
+def test_muons_variants_and_separate_rates_take_effect():
+    variants = {"neuron_beta": 0.9, "cautious_decay": True, "ns_coefficients": [[1.5, -0.5, 0]]}
+    params = {"muon_lr": 0.1, "adam_lr": 0.01, "weight_decay": 0.3, **variants}
+    step = from_config(Linear(), {"optimizer": {"type": "MUON", "params": params}, "gradient_clipping": 0})
+    gradient = np.array([[1, -2, 3], [4, 5, -6]], np.float32)
+    step(gradient, np.ones(2, np.float32))
+    rule = reference.Muon(np.ones((2, 3)), learning_rate=0.1, weight_decay=0.3, **variants)
+    np.testing.assert_allclose(array(step.network.w), rule.step(gradient), rtol=1e-5)
+    np.testing.assert_allclose(array(step.network.b), 1 - 0.01 * 1.3, rtol=1e-6)
+
+
+def test_the_scheduler_and_fp16_take_effect():
+    warmup = {"warmup_max_lr": "auto", "warmup_num_steps": 4, "warmup_type": "linear"}
+    config = {
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.4}},
+        "scheduler": {"type": "warmuplr", "params": warmup},
+        "fp16": {"enabled": True, "initial_scale_power": 3, "loss_scale_window": 2},
+    }
+    step = from_config(Linear(), config)
+    for _ in range(3):
+        step(*grads(1, 1))
+    assert (step.amp, step.loss_scale, step.learning_rate) == ("float16", 16, pytest.approx(0.1))
+
+
+@pytest.mark.filterwarnings("ignore:.*tmpfs")
+def test_offload_and_swap_turn_on_together(tmp_path, library):
+    zero = {"offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path)}}
+    swap = {"blocks": "blocks", "warmup_step": 1, "stable_step": 2}
+    step = from_config(Network(), {**ADAM, "zero_optimization": zero, "activation_swap": swap})
+    for _ in range(2):
+        step(np.ones((4, 16), np.float32))
+    assert step.optimizer.exp_avg[0].file.directory == str(tmp_path)
+    assert step.swap_manager.running_stage.name == "STABLE_STAGE"
+
+
+def test_a_key_that_would_not_change_the_result_gets_a_warning():
+    config = {**ADAM, "wall_clock_breakdown": True, "zero_optimization": {"stage": 2}}
+    with pytest.warns(UserWarning, match="is ignored") as caught:
+        from_config(Linear(), {**config, "bf16": {"enabled": False}})
+    assert [str(w.message).split()[0] for w in caught] == ["wall_clock_breakdown", "zero_optimization.stage"]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"gradient_cliping": 1}, "did you mean 'gradient_clipping'"),
+        ({"fp16": {"enabeld": True}}, "'fp16.enabeld'; did you mean 'enabled'"),
+        ({"fp16": {"enabled": "auto"}}, 'fp16.enabled is "auto"'),
+        ({"fp16": True}, "fp16 must be an object"),
+        ({"bf16": {"enabled": True}}, "bf16 is not supported"),
+        ({"communication_data_type": "fp16"}, "communication_data_type"),
+        ({"train_batch_size": 7, "gradient_accumulation_steps": 2}, "train_batch_size 7 is not"),
+        ({"train_batch_size": 4, "train_micro_batch_size_per_gpu": 8}, "train_batch_size 4 is not"),
+        ({"train_batch_size": "auto"}, 'train_batch_size is "auto"'),
+        ({"gradient_accumulation_steps": 1.5}, "gradient_accumulation_steps must be a whole"),
+        ({"optimizer": None}, "no optimizer"),
+        ({"optimizer": {"type": "OneBitAdam"}}, "optimizer.type 'OneBitAdam'"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": "fast"}}}, "optimizer.params.lr"),
+        ({"optimizer": {"type": "Adam", "params": {"betas": [1, 1]}}}, r"optimizer.params: betas\[0"),
+        ({"optimizer": {"type": "Lamb", "params": {"amsgrad": True}}}, "amsgrad"),
+        ({"optimizer": {"type": "Lamb", "params": {"max_grad_norm": 1}}}, "gradient_clipping"),
+        ({"scheduler": {"type": "WarmupDecayLR"}}, "scheduler.params.total_num_steps is missing"),
+    ],
+)
+def test_a_bad_key_is_named(config, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        from_config(Linear(), {**ADAM, **config})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"fp16": {"enabled": true, "enabled": false}}', "duplicate key 'enabled'"),
+        ('{\n"a": 1 "b"}', "line 2, column 8"),
+        ("", "is empty"),
+        ("[]", "must be an object"),
+        ("[" * 40 + "]" * 40, "limit of 32 levels"),
+        ("[" * 500_000, "limit of 32 levels"),
+        (" " * (2 << 20), "limit of 1 MiB"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises((ValueError, TypeError), match=message):
+        from_config(Linear(), tmp_path / "config.json")

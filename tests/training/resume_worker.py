@@ -1,0 +1,110 @@
+"""The parts of the checkpoint tests that need processes of their own."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+from mindspore.communication import get_rank, init
+
+from ms_optim import LossScale, OneCycle, TrainStep, from_config
+from tests.optimizers.cases import OPTIMIZERS, build
+from tests.training.nets import Mlp, assert_same_bits, batch, snapshot
+
+STOP, END = 7, 14  # in micro-batches: in mid-accumulation, in mid-cycle, and after an overflow
+
+
+def demanding(name, seed=0):
+    network = Mlp(seed)
+    schedule = OneCycle(0.001, 0.02, cycle_first_step_size=3)
+    extra = {"neuron_beta": 0.9} if name == "Muon" else {}
+    optimizer = build(name, network.trainable_params(), learning_rate=schedule, **extra)
+    scale = LossScale(256, window=2, hysteresis=1)
+    options = {"clip_norm": 0.5, "accumulation_steps": 2, "amp": "float16", "loss_scale": scale}
+    return TrainStep(network, optimizer, **options)
+
+
+def train(step, start, stop):
+    for index in range(start, stop):
+        step(*batch(index, poisoned=index == 4))
+
+
+def everything(step):
+    counters = np.array([step.global_steps, step.skipped_steps, step.loss_scale, step.pending])
+    return {**snapshot(step.network, step.optimizer), "counters": counters}
+
+
+def resume():
+    for name in OPTIMIZERS:
+        step = demanding(name, seed=1)
+        step.load_checkpoint(name)
+        train(step, STOP, END)
+        np.savez(f"{name}.npz", **everything(step))
+
+
+def killed():
+    """Die, as by SIGKILL, at each call that a save makes to the file system in turn."""
+    network = Mlp()
+    step = TrainStep(network, build("AdamW", network.trainable_params()))
+    step(*batch(0))
+    for limit in range(100):
+        step.global_steps = 1
+        network.first.bias.set_data(ms.Tensor(np.full(10, 1, np.float32)))
+        step.save_checkpoint(f"{limit}", "same")
+        step.global_steps = 2
+        network.first.bias.set_data(ms.Tensor(np.full(10, 2, np.float32)))
+        if not (child := os.fork()):
+            calls = iter(range(limit))
+            for name in ("fsync", "replace", "unlink"):
+                setattr(os, name, dying(getattr(os, name), calls))
+            step.save_checkpoint(f"{limit}", "same")
+            os._exit(0)
+        if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0:
+            return
+
+
+def dying(function, calls):
+    def call(*args, **kwargs):
+        if next(calls, None) is None:
+            os.kill(os.getpid(), 9)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def deepspeeds_cases():
+    init()
+    traces = json.loads((Path(__file__).parents[1] / "goldens/deepspeed_schedules.json").read_text())
+    cycle = next(case["params"] for case in traces["cases"] if case["type"] == "OneCycle")
+    common = {"train_batch_size": 2, "steps_per_print": 1, "fp16": {"enabled": True}}
+    adam = {"type": "Adam", "params": {"lr": 1.5e-4, "betas": [0.8, 0.999], "eps": 1e-8, "weight_decay": 3e-7}}
+    lamb = {
+        "optimizer": {"type": "Lamb", "params": {"lr": 1.5e-4}},
+        "gradient_clipping": 1.0,
+        "scheduler": {"type": "OneCycle", "params": cycle},
+    }
+    for case in (lamb, {"optimizer": adam}, {"optimizer": adam, "fp16": {"enabled": False}}):
+        trained, loaded = (from_config(Mlp(seed + get_rank()), {**common, **case}) for seed in (0, 5))
+        for index in range(12):
+            trained(*batch(2 * index + get_rank()))
+        assert trained.skipped_steps < 10
+        weights = ms.ops.AllGather()(trained.network.first.weight.value()).asnumpy()
+        np.testing.assert_array_equal(*np.split(weights, 2))
+        trained.save_checkpoint("saved", "tag")
+        loaded.load_checkpoint("saved", "tag")
+        assert_same_bits(everything(loaded), everything(trained))
+        for step in (trained, loaded):
+            step(*batch(50 + get_rank()))
+        assert_same_bits(everything(loaded), everything(trained))
+        trained.save_checkpoint("saved", "tag")
+        loaded.load_checkpoint("saved", "tag", load_optimizer_states=False)
+        assert_same_bits(snapshot(loaded.network), snapshot(trained.network))
+        assert not any(slot.parameter.asnumpy().any() for slot in loaded.optimizer.state_slots())
+    Path(f"done{get_rank()}").touch()
+
+
+if __name__ == "__main__":
+    ms.set_context(mode=ms.GRAPH_MODE)
+    globals()[sys.argv[1]]()
