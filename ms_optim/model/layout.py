@@ -1,7 +1,7 @@
 """The model protocol from declarations, so that a user writes no graph code."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
 from typing import Any
@@ -184,6 +184,9 @@ class ModelLayout(nn.Cell):
             raise ValueError(f"{label}: QK-clip needs one MaxLogits in it, not {len(inside)}")
         if kind.heads not in (inside[0].heads, inside[0].heads * self._tp):
             raise ValueError(f"{label}: its MaxLogits has {inside[0].heads} of {kind.heads} heads")
+        for param in inside[0].get_parameters():
+            parts = kind.heads // inside[0].heads
+            self.layouts[param.name] = replace(ShardLayout.whole(param.shape), tp=parts)
         return Layer(kind.heads, inside[0], rows)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from ..newton_schulz.batches import for_batches
@@ -169,18 +168,18 @@ class _AutoParallel(nn.Cell):
         self.scales = tuple(tuple(p.scale for p in entries[i].pieces) for i in self.experts)
         self.iteration = Iteration(rule.triples, rule.precision)
         self.even_out = _EvenOut(entries, neurons, rule) if neurons else None
-        self.deferred_updates = _morph(self.local_updates, _all, _all_float32)
-        self.deferred_iteration = _morph(self.iteration.construct, _same, _same)
+        self.deferred_updates = _morph(self.local_updates)
+        self.deferred_iteration = _morph(self.iteration.construct)
 
     def construct(self, directions: Tensors) -> Tensors:
-        updates = self.deferred_updates(*pick(directions, self.others)) if self.others else ()
+        updates = self.deferred_updates(pick(directions, self.others)) if self.others else ()
         if self.experts:
             own = pick(directions, self.experts)
             updates = updates + each(self.expert, self.in_place.positions, own, self.scales)
         updates = pick(updates, self.places)
         return updates if self.even_out is None else self.even_out(updates)
 
-    def local_updates(self, *shards: Tensor) -> Tensors:
+    def local_updates(self, shards: Tensors) -> Tensors:
         return self.local(shards)
 
     def expert(self, position: int, direction: Tensor, scales: tuple[float, ...]) -> Tensor:
@@ -188,17 +187,9 @@ class _AutoParallel(nn.Cell):
         return self.in_place.merge(position, each(ops.mul, results, scales))
 
 
-def _morph(function: Any, shape: Any, dtype: Any) -> ops.Morph:
-    return ops.Morph(function, shape, dtype).add_prim_attr("self_define_shard", True)
+def _morph(function: Any) -> ops.Morph:
+    return ops.Morph(function, _same, _same).add_prim_attr("self_define_shard", True)
 
 
 def _same(value: Any) -> Any:
     return value
-
-
-def _all(*shapes: Any) -> Any:
-    return tuple(shapes)
-
-
-def _all_float32(*types: Any) -> Any:
-    return (ms.float32,) * len(types)

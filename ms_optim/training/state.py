@@ -1,12 +1,14 @@
 """Every tensor that the next step depends on, and how each is put back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
+from ..model.routing import MAX_LOGITS
 from ..optimizers.subset import widen
 from ..parallel import ShardLayout
 from ..parallel.agreement import together
@@ -24,7 +26,7 @@ class StepState:
         progress: The step's Parameters that report on the run so far.
         position: The position of its schedule.
         scaler: The Parameters of its dynamic loss scale, if it has one.
-        kept: The running statistics from before the pending micro-batches.
+        kept: The running statistics from before the pending micro-batches, by name.
     """
 
     def __init__(
@@ -36,7 +38,7 @@ class StepState:
         progress: Sequence[Parameter],
         position: Parameter,
         scaler: Sequence[Parameter],
-        kept: Sequence[Parameter],
+        kept: Mapping[str, Parameter],
     ) -> None:
         self._optimizer, self._layouts, self._kept = optimizer, layouts, kept
         self._ours = hasattr(optimizer, "state_slots")
@@ -73,21 +75,17 @@ class StepState:
             optional = {**self._rates, **self._scaler, _RANDOM: Item(ms.get_rng_state(), own=True)}
             optional = {key: item for key, item in optional.items() if _fits(saved, key, item)}
             items |= {**self._state, **optional, **self._pending(sums)}
-        # Between updates, a recorder of logits holds nothing, however its heads were shared out.
-        idle = {} if sums else {k: v for k, v in self._model.items() if _is_recorder(k, self._model)}
-        idle = {key: item for key, item in idle.items() if not _fits(saved, key, item)}
-        items = {key: item for key, item in items.items() if key not in idle}
         together(lambda: self._check(saved, items, with_optimizer))
 
         for key, item in items.items():
-            values = saved.read(key, item, mean=key.startswith("sum/"))
+            values = saved.read(key, item, _combination(key))
             if key == _RANDOM:
                 ms.set_rng_state(Tensor(values))
             else:
                 _set(item.tensor, values)
-        for key, item in {**idle, **self._state, **self._scaler}.items():
+        for key, item in {**self._state, **self._scaler}.items():
             if key not in items:
-                _set(item.tensor, np.broadcast_to(self._fresh.get(key, 0), item.tensor.shape))
+                _set(item.tensor, np.broadcast_to(self._fresh[key], item.tensor.shape))
         if self._ours:
             for weight, master in zip(self._optimizer.parameters, self._optimizer.masters):
                 if master is not weight and not with_optimizer:
@@ -130,7 +128,10 @@ class StepState:
         parts = zip(self._optimizer.parameters, sums, self._layouts)
         return {
             **{f"sum/{p.name}": Item(widen(total), layout, True) for p, total, layout in parts},
-            **{f"step/{param.name}": Item(param, own=True) for param in self._kept},
+            **{
+                f"kept/{name}": replace(self._model[f"model/{name}"], tensor=param)
+                for name, param in self._kept.items()
+            },
         }
 
 
@@ -152,10 +153,9 @@ def _model_items(
     return items
 
 
-def _is_recorder(key: str, model: dict[str, Item]) -> bool:
-    return f"{key.rpartition('.')[0]}.max_logits_val" in model and key.endswith(
-        (".max_logits_val", ".latest")
-    )
+def _combination(key: str) -> str:
+    """How the copies of several ranks become one, at another world size."""
+    return "mean" if key.startswith("sum/") else "max" if MAX_LOGITS in key else "first"
 
 
 def _fits(saved: Saved, key: str, item: Item) -> bool:

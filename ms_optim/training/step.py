@@ -117,7 +117,7 @@ class TrainStep:
             progress=(update.skipped, update.grad_norm, self._rate.latest),
             position=self._rate.position,
             scaler=(scaler.scale, scaler.good_updates, scaler.overflows) if scaler.dynamic else (),
-            kept=self._buffers.kept,
+            kept={live.name: kept for live, kept in zip(self._buffers.live, self._buffers.kept)},
         )
 
     def __call__(self, /, *batch: Any, **named: Any) -> Tensor:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import mindspore as ms
 import numpy as np
+from mindspore import nn
 from mindspore.communication import get_rank, init
 
-from ms_optim import LossScale, OneCycle, TrainStep, from_config
+from ms_optim import Hook, LossScale, OneCycle, Trainer, TrainStep, from_config
 from tests.optimizers.cases import OPTIMIZERS, build
-from tests.training.nets import Mlp, assert_same_bits, batch, snapshot
+from tests.training.nets import Linear, Mlp, assert_same_bits, batch, grads, snapshot
 
 STOP, END = 7, 14  # in micro-batches: in mid-accumulation, in mid-cycle, and after an overflow
 
@@ -77,7 +78,7 @@ def dying(function, calls):
 def deepspeeds_cases():
     init()
     traces = json.loads((Path(__file__).parents[1] / "goldens/deepspeed_schedules.json").read_text())
-    cycle = next(case["params"] for case in traces["cases"] if case["type"] == "OneCycle")
+    cycle = next(case["params"] for case in traces["schedules"] if case["type"] == "OneCycle")
     common = {"train_batch_size": 2, "steps_per_print": 1, "fp16": {"enabled": True}}
     adam = {"type": "Adam", "params": {"lr": 1.5e-4, "betas": [0.8, 0.999], "eps": 1e-8, "weight_decay": 3e-7}}
     lamb = {
@@ -102,7 +103,23 @@ def deepspeeds_cases():
         loaded.load_checkpoint("saved", "tag", load_optimizer_states=False)
         assert_same_bits(snapshot(loaded.network), snapshot(trained.network))
         assert not any(slot.parameter.asnumpy().any() for slot in loaded.optimizer.state_slots())
+    trainer_on_two_ranks()
     Path(f"done{get_rank()}").touch()
+
+
+def trainer_on_two_ranks():
+    """Each rank sums its own half of the data, and rank 0 alone logs. One rank's stop ends both."""
+
+    class Stop(Hook):
+        def after_train_iter(self, trainer):
+            trainer.should_stop = get_rank() == 1 and trainer.iter == 2
+
+    network, data = Linear(), [grads(number, 1) for number in range(8)]
+    optimizer = nn.SGD(network.trainable_params(), 1.0)
+    options = {"max_epochs": 5, "batch_size": 2, "eval_dataset": data[:3], "hooks": [Stop()]}
+    Trainer(network, optimizer, data, work_dir="run", **options).fit()
+    np.testing.assert_array_equal(network.w.asnumpy(), 1 - (28 + 6) / 2)
+    assert [json.loads(line)["mode"] for line in Path("run/log.jsonl").read_text().splitlines()] == ["train", "val"]
 
 
 if __name__ == "__main__":

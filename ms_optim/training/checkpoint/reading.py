@@ -67,7 +67,7 @@ class Saved:
                     f"{other}: {name} is {about['dtype']} of shape {tuple(about['shape'])} there, "
                     f"and {item.dtype} of shape {tuple(item.whole_shape)} here"
                 )
-            needed |= {part["file"] for part in self._parts(key, item, mean=True)}
+            needed |= {part["file"] for part in self._parts(key, item, every_copy=True)}
         for name in sorted(needed):
             if name not in self.facts["files"] or not (self.folder / name).is_file():
                 raise ValueError(f"{self} is corrupted: {name} is missing")
@@ -77,9 +77,9 @@ class Saved:
             if found != expected:
                 raise ValueError(f"{self} is corrupted: {name} does not match its checksum")
 
-    def read(self, key: str, item: Item, *, mean: bool = False) -> np.ndarray:
-        """This rank's shard. Of ranks that saved their own, it takes the first or the `mean`."""
-        shape, parts = tuple(item.tensor.shape), self._parts(key, item, mean)
+    def read(self, key: str, item: Item, combine: str = "first") -> np.ndarray:
+        """This rank's shard. Of other ranks' own copies it takes the "first", "mean" or "max"."""
+        shape, parts = tuple(item.tensor.shape), self._parts(key, item, combine != "first")
         if len(parts) == 1 and _is_exactly(parts[0], item):
             return self._load(key, parts[0])
         result = None
@@ -88,17 +88,22 @@ class Saved:
             result = np.zeros(shape, values.dtype) if result is None else result
             here, there = _overlap(part, item)
             copies = sum(other["start"] == part["start"] for other in parts)
-            result[here] = result[here] + values[there] / copies if copies > 1 else values[there]
+            if copies == 1:
+                result[here] = values[there]
+            elif combine == "mean":
+                result[here] += values[there] / copies
+            else:  # of logits, which count only above 0
+                result[here] = np.maximum(result[here], values[there])
         assert result is not None
         return result
 
-    def _parts(self, key: str, item: Item, mean: bool) -> list[dict[str, Any]]:
+    def _parts(self, key: str, item: Item, every_copy: bool) -> list[dict[str, Any]]:
         parts = self.tensors[key]["parts"]
         if item.own and self.facts["world_size"] == world_size():
             own = [part for part in parts if part["rank"] == rank() and _is_exactly(part, item)]
             if own:
                 return own
-        if not mean:
+        if not every_copy:
             parts = list({tuple(part["start"]): part for part in reversed(parts)}.values())
         touches = (all(s.start < s.stop for s in _overlap(part, item)[0]) for part in parts)
         return [part for part, touch in zip(parts, touches) if touch or _is_exactly(part, item)]

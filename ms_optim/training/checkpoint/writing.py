@@ -42,12 +42,14 @@ def save(
     folder, prefix = Path(directory, names[0]), f"{tokens[0]}-rank{rank()}-"
     try:
         reports = together(lambda: _write_data(folder, prefix, items))
-    except BaseException:
-        _remove(folder, lambda name: name.startswith(prefix))
+        together(lambda: _commit(folder, reports, facts) if rank() == 0 else None)
+    except Exception:
         with suppress(OSError):
-            folder.rmdir()
+            manifest = folder / MANIFEST
+            if not manifest.exists() or tokens[0].encode() not in manifest.read_bytes():
+                _remove(folder, lambda name: name.startswith(prefix))
+                folder.rmdir()
         raise
-    together(lambda: _commit(folder, reports, facts) if rank() == 0 else None)
     return folder
 
 
