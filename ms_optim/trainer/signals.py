@@ -12,7 +12,10 @@ from ..parallel import world_size
 
 
 class Interruption:
-    """Inside `with`, a first signal is only noted. A second Ctrl-C takes effect at once."""
+    """Inside `with`, signals are only noted, except for a second Ctrl-C.
+
+    While a graph or a pipeline runs, MindSpore's own handler turns Ctrl-C into SIGTERM.
+    """
 
     def __init__(self) -> None:
         self.number = 0

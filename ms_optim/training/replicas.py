@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import mindspore as ms
+import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from ..parallel import ShardLayout, group_name, rank
@@ -62,27 +63,13 @@ class _Bucket(nn.Cell):
 
 def broadcast(weights: Sequence[Parameter], layouts: Sequence[ShardLayout]) -> None:
     """Give every weight the value that it has on the first of its replicas."""
-    for replicas, indices in by_replicas(layouts).items():
-        if len(replicas) > 1:
-            _Broadcast([weights[index] for index in indices], replicas)()
-
-
-class _Broadcast(nn.Cell):
-    def __init__(self, weights: list[Parameter], replicas: tuple[int, ...]) -> None:
-        super().__init__(auto_prefix=False)
-        self.weights = ms.ParameterTuple(weights)
-        self.first = rank() == replicas[0]
-        self.all_reduce = ops.AllReduce(group=group_name(replicas))
-
-    def construct(self) -> tuple[Tensor, ...]:
-        return ops.HyperMap()(self.share, self.weights)
-
-    def share(self, weight: Parameter) -> Tensor:
-        # A sum with zeros works in any group, whichever way a back end numbers a group's root.
-        value = weight.astype(ms.float32)
-        value = self.all_reduce(value if self.first else ops.zeros_like(value))
-        weight.copy_(value.astype(weight.dtype))
-        return value.reshape(-1)[:1]
+    for weight, layout in zip(weights, layouts):
+        if len(layout.replicas) > 1:
+            # A sum with zeros works in any group, whichever way a back end numbers a group's root.
+            value = weight.init_data().astype(ms.float32).asnumpy()
+            own = Tensor(value if rank() == layout.replicas[0] else np.zeros_like(value))
+            total = ops.AllReduce(group=group_name(layout.replicas))(own.reshape(-1))
+            weight.set_data(Tensor(total.asnumpy().reshape(weight.shape)))
 
 
 def _flat(value: Tensor) -> Tensor:

@@ -117,7 +117,8 @@ def pipeline():
     ("data", "number", "exit"),
     [
         (lambda: {"shuffle": True}, signal.SIGTERM, SystemExit),
-        (lambda: {"dataset": pipeline()}, signal.SIGINT, KeyboardInterrupt),
+        # MindSpore's own handler may turn Ctrl-C into SIGTERM.
+        (lambda: {"dataset": pipeline()}, signal.SIGINT, (KeyboardInterrupt, SystemExit)),
     ],
 )
 def test_a_signal_saves_in_mid_epoch_and_the_run_resumes_exactly(tmp_path, data, number, exit):

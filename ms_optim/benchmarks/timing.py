@@ -1,0 +1,77 @@
+"""Timing contenders in turn, and saying where that was done."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+from statistics import median
+from typing import Any
+
+from ms_optim import files, native
+from ms_optim.native import machine
+
+# Long enough for a contender's idle threads to stop spinning before the next one starts.
+_PAUSE = 0.02
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], Any]], rounds: int, *, warm_up: int = 2
+) -> dict[str, float]:
+    """Each contender's median seconds per call. In each round, each has a turn of about 0.1 s."""
+    for call in contenders.values():
+        for _ in range(warm_up):
+            call()
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            time.sleep(_PAUSE)
+            turn = [seconds(call)]
+            while sum(turn) < 0.1:
+                turn.append(seconds(call))
+            samples[name].append(median(turn))
+    return {name: median(values) for name, values in samples.items()}
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def describe_machine() -> dict[str, Any]:
+    library = native.load()
+    model = " ".join(f"{key} {machine.cpu_info(key)}" for key in ("cpu family", "model"))
+    return {
+        "processor": f"{machine.cpu_info('model name')} ({model})",
+        "has": list(library.supported),
+        "uses": library.instructions,
+        "blas": library.blas,
+        "threads": library.threads,
+        "mindspore": version("mindspore"),
+    }
+
+
+def add_json_argument(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    parser.add_argument("--json", default=default, help="write the results to this file")
+
+
+def begin(args: argparse.Namespace) -> dict[str, Any]:
+    """Check the outputs, print the machine, and start the results with it."""
+    from ms_optim import plots
+
+    if args.json:
+        files.check_output(args.json)
+    if getattr(args, "plot", None):
+        plots.check_path(args.plot)
+    try:
+        about = describe_machine()
+    except native.Unavailable as error:
+        raise ValueError(f"the benchmarks need the native back end: {error}") from None
+    print(", ".join(f"{key}: {value}" for key, value in about.items()))
+    return {"machine": about}
+
+
+def write(args: argparse.Namespace, results: Mapping[str, Any]) -> None:
+    if args.json:
+        files.write_text(args.json, json.dumps(results, indent=1))

@@ -1,0 +1,100 @@
+"""Time one optimizer step against PyTorch and MindSpore, on the same cores."""
+
+import argparse
+from importlib.util import find_spec
+from typing import Any
+
+from ms_optim import checks, plots
+from ms_optim.benchmarks import timing
+from ms_optim.benchmarks.workloads import WORKLOADS
+from ms_optim.tables import table
+
+# Each of ours, and the peers that it is held against.
+_PEERS = {
+    "float32": ("torch float32", "torch muon"),
+    "bfloat16": ("torch muon",),
+    "normuon": ("float32",),
+    "cautious": ("float32",),
+    "graph": ("torch float32",),
+    "adamw": ("torch adamw", "mindspore adamw"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parts = (*WORKLOADS, "errors", "growth")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="what to measure")
+    parser.add_argument("--rounds", type=int, default=9, help="turns of each contender")
+    parser.add_argument("--plot", help="draw the speed-ups to this file")
+    timing.add_json_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    checks.integer("rounds", args.rounds)
+    if not find_spec("torch"):
+        raise ValueError("this benchmark needs PyTorch: pip install 'ms_optim[peers]'")
+    results = timing.begin(args)
+
+    import mindspore as ms
+    import torch
+
+    from ms_optim.benchmarks import step
+
+    ms.set_context(mode=ms.GRAPH_MODE)
+    torch.set_num_threads(results["machine"]["threads"])
+    names = [*step.OURS, *step.PEERS]
+    peaks = dict.fromkeys(("float32", "bfloat16"), step.peak_rate(torch.float32))
+    if "avx512_bf16" in results["machine"]["has"]:
+        peaks["bfloat16"] = max(peaks["float32"], step.peak_rate(torch.bfloat16))
+    else:
+        names.remove("torch muon")
+        print("no bfloat16 instructions: torch.optim.Muon would be emulating, so it is not timed")
+    results.update(peak_flops=peaks, workloads={})
+    print("peak product rate:", ", ".join(f"{k} {v / 1e9:.0f} GFLOP/s" for k, v in peaks.items()))
+    for name in (name for name in WORKLOADS if name in args.parts):
+        results["workloads"][name] = found = step.measure(WORKLOADS[name], names, args.rounds)
+        print(f"\n{_times(name, found, peaks)}", flush=True)
+    if "errors" in args.parts:
+        muons = ("float32", "graph", "torch float32", "bfloat16", "torch muon")
+        shapes = ((256, 768), (512, 128), (256, 256))
+        results["errors"] = {f"{r}x{c}": step.errors((r, c), muons) for r, c in shapes}
+        for shape, found in results["errors"].items():
+            rows = [(name, *(f"{x:.1e}" for x in row.values())) for name, row in found.items()]
+            print("\n" + table((f"error at {shape}", *found["float32"]), rows))
+    if "growth" in args.parts:
+        results["growth"] = found = step.growth(args.rounds)
+        few, many = found.values()
+        rows = [(k, f"{few[k] * 1e3:.0f}", f"{many[k] * 1e3:.0f}", f"{many[k] / few[k]:.1f}x") for k in few]
+        print("\n" + table(("ms for matrices of 64x192", "100", "1000", "ratio"), rows))
+    timing.write(args, results)
+    if args.plot:
+        _draw(args.plot, results["workloads"])
+    return 0
+
+
+def _speed_ups(name: str, seconds: dict[str, float]) -> dict[str, float]:
+    return {peer: seconds[peer] / seconds[name] for peer in _PEERS.get(name, ()) if peer in seconds}
+
+
+def _times(workload: str, found: dict[str, Any], peaks: dict[str, float]) -> str:
+    rows = []
+    for name, seconds in found["seconds"].items():
+        ratios = ", ".join(f"{x:.2f}x {peer}" for peer, x in _speed_ups(name, found["seconds"]).items())
+        share = room = ""
+        if name in peaks:
+            share = f"{found['flops'][name] / seconds / peaks[name]:.0%}"
+            room = f"{found['workspace'][name]:.2f}x"
+        rows.append((name, f"{seconds * 1e3:.1f}", share, room, ratios))
+    return table((workload, "ms", "of peak", "workspace", "speed against"), rows)
+
+
+def _draw(path: str, workloads: dict[str, Any]) -> None:
+    with plots.panels(path, max(len(workloads), 1)) as axes:
+        for panel, (workload, found) in zip(axes, workloads.items()):
+            bars = {
+                f"{name} / {peer}": ratio
+                for name in _PEERS
+                for peer, ratio in _speed_ups(name, found["seconds"]).items()
+            }
+            panel.barh(list(bars), list(bars.values()))
+            panel.axvline(1, color="black")
+            panel.set(title=workload, xlabel="times as fast")
