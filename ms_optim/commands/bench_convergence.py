@@ -1,0 +1,157 @@
+"""Train the small GPT with AdamW, Muon and each variant, all tuned on the same budget.
+
+Each finished run goes into the JSON file, and the same command goes on from there.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from ms_optim import checks, files, plots
+from ms_optim.benchmarks import timing
+from ms_optim.benchmarks.sweep import steps_to_reach, tune
+from ms_optim.lm.config import GPTConfig
+from ms_optim.lm.text import Corpus, read_text
+from ms_optim.tables import table
+
+CONTENDERS: dict[str, dict[str, Any]] = {
+    "adamw": {},
+    "muon": {},
+    "you": {"ns_coefficients": "you"},
+    "polar_express": {"ns_coefficients": "polar_express"},
+    "deepseek_v4": {"ns_coefficients": "deepseek_v4"},
+    "normuon": {"neuron_beta": 0.95},
+    "cautious": {"cautious_decay": True},
+}
+_FIRST_RATE = 0.01
+_SETTINGS = {
+    "num_steps": (300, "of a run"),
+    "trials": (5, "rates that each optimizer may try"),
+    "seeds": (3, "runs at the best rate"),
+    "batch_size": (16, "windows in a batch"),
+    "width": (64, "of the model"),
+    "layers": (2, "of the model"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name, (default, meaning) in _SETTINGS.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=meaning)
+    parser.add_argument("--text", help="a text file (default: Python's English help topics)")
+    variants = list(CONTENDERS)[1:]
+    parser.add_argument("--only", nargs="+", choices=variants, default=variants, help="with AdamW")
+    parser.add_argument("--plot", default="convergence.png", help="where to draw the curves")
+    timing.add_json_argument(parser, "convergence.json")
+
+
+def run(args: argparse.Namespace) -> int:
+    least = {"trials": 3, "num_steps": 2}
+    settings = {n: checks.integer(n, getattr(args, n), minimum=least.get(n, 1)) for n in _SETTINGS}
+    config = GPTConfig(args.width, args.layers)
+    text = read_text(args.text)
+    corpus, settings["text_length"] = Corpus(text, config.context), len(text)
+    results = {**timing.begin(args), "settings": settings, "runs": _earlier_runs(args.json, settings)}
+
+    import mindspore as ms
+
+    from ms_optim.benchmarks.convergence import Runner
+
+    ms.set_context(mode=ms.GRAPH_MODE)
+    names = ["adamw", *args.only]
+    each = (args.trials + args.seeds - 1) * args.num_steps + args.seeds * (args.num_steps // 2)
+    bar = tqdm(total=len(names) * each, unit="step", mininterval=1)
+
+    @cache
+    def runner(name: str) -> Runner:
+        kind = "adamw" if name == "adamw" else "muon"
+        return Runner(config, corpus, args.batch_size, kind, CONTENDERS[name])
+
+    @cache
+    def curve(name: str, rate: float, seed: int, steps: int) -> Any:
+        bar.set_description(key := f"{name} rate={rate:g} seed={seed} steps={steps}", refresh=False)
+        if key in results["runs"]:
+            bar.update(steps)
+        else:
+            results["runs"][key] = runner(name)(rate, seed, steps, bar.update)
+            timing.write(args, results)
+        return results["runs"][key]
+
+    with bar:
+        found = {name: _study(partial(curve, name), args) for name in names}
+    target = mean(run[-1][2] for run in found["adamw"]["curves"])
+    for study in found.values():
+        study["steps_to_adamw"] = [steps_to_reach(run, target) for run in study["curves"]]
+    timing.write(args, {**results, "studies": found})
+    print(_summary(found))
+    _draw(args.plot, found, target)
+    return 0
+
+
+def _earlier_runs(path: str, settings: dict[str, int]) -> Any:
+    if not Path(path).exists():
+        return {}
+    try:
+        saved = json.loads(files.read_text(path, "the file", 64 << 20))
+    except (ValueError, RecursionError):
+        saved = None
+    if not isinstance(saved, dict) or saved.get("settings") != settings:
+        raise ValueError(f"{path!r} is not of a run with these settings; give another --json")
+    return saved["runs"]
+
+
+def _study(curve: Callable[[float, int, int], Any], args: argparse.Namespace) -> dict[str, Any]:
+    steps, seeds = args.num_steps, range(args.seeds)
+    losses = tune(lambda rate: curve(rate, 0, steps)[-1][2], _FIRST_RATE, args.trials)
+    best = min(losses, key=losses.__getitem__)
+    return {
+        "sweep": sorted(losses.items()),
+        "rate": best,
+        "inside": min(losses) < best < max(losses),
+        "curves": [curve(best, seed, steps) for seed in seeds],
+        "half_length_losses": [curve(best, seed, steps // 2)[-1][2] for seed in seeds],
+    }
+
+
+def _spread(values: list[Any], digits: int) -> str:
+    if None in values:
+        return f"{values.count(None)} of {len(values)} never"
+    return f"{mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def _summary(found: dict[str, Any]) -> str:
+    rows = [
+        (
+            name,
+            f"{study['rate']:.3g}" + ("" if study["inside"] else " AT THE EDGE: raise --trials"),
+            f"{study['sweep'][0][0]:.3g} to {study['sweep'][-1][0]:.3g}",
+            _spread([run[-1][2] for run in study["curves"]], 3),
+            _spread(study["steps_to_adamw"], 0),
+            _spread(study["half_length_losses"], 3),
+            f"{median(run[-1][1] for run in study['curves']):.1f}",
+        )
+        for name, study in found.items()
+    ]
+    header = "optimizer", "rate", "tried", "final loss", "steps to AdamW's", "half-length run", "s"
+    return table(header, rows)
+
+
+def _draw(path: str, found: dict[str, Any], target: float) -> None:
+    with plots.panels(path, 3) as (by_step, by_time, by_rate):
+        for name, study in found.items():
+            steps, seconds, losses = np.array(study["curves"])[:, 1:].T
+            for panel, x in ((by_step, steps.mean(1)), (by_time, seconds.mean(1))):
+                panel.plot(x, losses.mean(1), label=name)
+                panel.fill_between(x, losses.min(1), losses.max(1), alpha=0.2)
+            by_rate.semilogx(*zip(*study["sweep"]), "o-")
+        for panel, label in ((by_step, "step"), (by_time, "seconds")):
+            panel.axhline(target, color="grey", linestyle="--")
+            panel.set(xlabel=label, ylabel="validation loss, nats per byte")
+        by_rate.set(xlabel="peak rate", ylabel="final loss, seed 0")
+        by_step.legend()
