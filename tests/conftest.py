@@ -41,5 +41,7 @@ def library():
     loaded = native.load()
     before = loaded.instructions, loaded.blas, loaded.threads
     yield loaded
-    for restore, value in zip((loaded.use_instructions, loaded.use_blas, loaded.use_threads), before):
+    for restore, value in zip(
+        (loaded.use_instructions, loaded.use_blas, loaded.use_threads), before
+    ):
         restore(value)

@@ -23,7 +23,12 @@ class Runner:
     """Trains from scratch at each call. The rate rises for a twentieth, then falls to zero."""
 
     def __init__(
-        self, config: GPTConfig, corpus: Corpus, batch_size: int, name: str, options: Mapping[str, Any]
+        self,
+        config: GPTConfig,
+        corpus: Corpus,
+        batch_size: int,
+        name: str,
+        options: Mapping[str, Any],
     ) -> None:
         self.gpt, self.corpus, self.batch_size = GPT(config), corpus, batch_size
         self.optimizer = build_optimizer(self.gpt, name, 0.0, options)
@@ -34,7 +39,10 @@ class Runner:
     def __call__(self, rate: float, seed: int, steps: int, tick: Callable[[], Any]) -> list[Any]:
         """Return the steps, the seconds of training and the validation loss at ten points."""
         self.gpt.initialize(seed)
-        for state in (*(s.parameter for s in self.optimizer.state_slots()), self.optimizer.global_step):
+        for state in (
+            *(s.parameter for s in self.optimizer.state_slots()),
+            self.optimizer.global_step,
+        ):
             state.set_data(Tensor(np.zeros(state.shape), state.dtype))
         warmup, spent = max(steps // 20, 1), 0.0
         curve = [(0, 0.0, self._validate())]

@@ -1,7 +1,11 @@
 """One optimizer step of ours and of each peer, on the same gradients."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_char, c_float, c_int64, c_void_p
+from functools import partial
 from typing import Any
 
 import mindspore as ms
@@ -13,6 +17,7 @@ from ms_optim import native
 from ms_optim.accuracy import oracle
 from ms_optim.benchmarks.timing import alternate, seconds
 from ms_optim.benchmarks.workloads import Shape
+from ms_optim.native import machine
 from ms_optim.optimizers import AdamW, Muon
 
 Call = Callable[[], Any]
@@ -87,7 +92,7 @@ def measure(shapes: Sequence[Shape], names: Sequence[str], rounds: int) -> dict[
         calls[name]()
         flops[name] = library.take_flops()
         workspace[name] = library.workspace_bytes() / (4 * max(s[-2] * s[-1] for s in shapes))
-    return {"seconds": alternate(calls, rounds), "flops": flops, "workspace": workspace}
+    return {"seconds": alternate(calls, rounds, warm_up=1), "flops": flops, "workspace": workspace}
 
 
 def errors(shape: Shape, names: Sequence[str]) -> dict[str, dict[str, float]]:
@@ -113,16 +118,30 @@ def errors(shape: Shape, names: Sequence[str]) -> dict[str, dict[str, float]]:
 
 
 def peak_rate(dtype: Any) -> float:
-    """The best FLOP/s of a large product, in PyTorch or, for float32, NumPy."""
-    best = 0.0
-    for size in (1024, 2048):
+    """The best FLOP/s of a square product in PyTorch, or for float32 also in NumPy or oneDNN."""
+    best, threads = 0.0, native.load().threads
+    for size in (768, 1536):
         x = torch.randn(size, size).to(dtype)
-        products = [lambda x=x: x @ x]
+        products = [(1, partial(torch.mm, x, x))]
         if dtype == torch.float32:
-            products.append(lambda x=x.numpy(): x @ x)
-        for product in products:
-            best = max(best, 2 * size**3 / min(seconds(product) for _ in range(8)))
+            products.append((1, partial(np.matmul, x.numpy(), x.numpy())))
+            if native.load().blas == "onednn":
+                products.append((threads, partial(_on_each_thread, x.numpy(), threads)))
+        for count, product in products:
+            time.sleep(0.2)  # until the threads of the one before have stopped spinning
+            best = max(best, count * 2 * size**3 / min(seconds(product) for _ in range(8)))
     return best
+
+
+def _on_each_thread(x: np.ndarray, threads: int) -> None:
+    sgemm, n = machine.find_sgemm("onednn"), c_int64(len(x))
+
+    def product(out: np.ndarray) -> None:
+        a, c, plain = c_void_p(x.ctypes.data), c_void_p(out.ctypes.data), c_char(b"N")
+        sgemm(plain, plain, n, n, n, c_float(1), a, n, a, n, c_float(0), c, n)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(product, [np.empty_like(x) for _ in range(threads)]))
 
 
 def growth(rounds: int) -> dict[str, dict[str, float]]:
@@ -130,7 +149,10 @@ def growth(rounds: int) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {}
     for count in (10, 100, 1000):  # the first only warms MindSpore up
         weights = [Parameter(np.zeros((64, 192), np.float32), f"w{i}") for i in range(count)]
-        grads = tuple(Tensor(np.random.default_rng(i).standard_normal((64, 192), np.float32)) for i in range(count))
+        grads = tuple(
+            Tensor(np.random.default_rng(i).standard_normal((64, 192), np.float32))
+            for i in range(count)
+        )
         found[str(count)] = _first_and_later(weights, grads, rounds)
     return {count: found[count] for count in ("100", "1000")}
 

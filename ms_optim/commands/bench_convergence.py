@@ -57,7 +57,11 @@ def run(args: argparse.Namespace) -> int:
     config = GPTConfig(args.width, args.layers)
     text = read_text(args.text)
     corpus, settings["text_length"] = Corpus(text, config.context), len(text)
-    results = {**timing.begin(args), "settings": settings, "runs": _earlier_runs(args.json, settings)}
+    results = {
+        **timing.begin(args),
+        "settings": settings,
+        "runs": _earlier_runs(args.json, settings),
+    }
 
     import mindspore as ms
 

@@ -23,7 +23,7 @@ _PEERS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parts = (*WORKLOADS, "errors", "growth")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="what to measure")
-    parser.add_argument("--rounds", type=int, default=9, help="turns of each contender")
+    parser.add_argument("--rounds", type=int, default=7, help="turns of each contender")
     parser.add_argument("--plot", help="draw the speed-ups to this file")
     timing.add_json_argument(parser)
 
@@ -63,7 +63,10 @@ def run(args: argparse.Namespace) -> int:
     if "growth" in args.parts:
         results["growth"] = found = step.growth(args.rounds)
         few, many = found.values()
-        rows = [(k, f"{few[k] * 1e3:.0f}", f"{many[k] * 1e3:.0f}", f"{many[k] / few[k]:.1f}x") for k in few]
+        rows = [
+            (k, f"{few[k] * 1e3:.0f}", f"{many[k] * 1e3:.0f}", f"{many[k] / few[k]:.1f}x")
+            for k in few
+        ]
         print("\n" + table(("ms for matrices of 64x192", "100", "1000", "ratio"), rows))
     timing.write(args, results)
     if args.plot:
@@ -78,7 +81,9 @@ def _speed_ups(name: str, seconds: dict[str, float]) -> dict[str, float]:
 def _times(workload: str, found: dict[str, Any], peaks: dict[str, float]) -> str:
     rows = []
     for name, seconds in found["seconds"].items():
-        ratios = ", ".join(f"{x:.2f}x {peer}" for peer, x in _speed_ups(name, found["seconds"]).items())
+        ratios = ", ".join(
+            f"{x:.2f}x {peer}" for peer, x in _speed_ups(name, found["seconds"]).items()
+        )
         share = room = ""
         if name in peaks:
             share = f"{found['flops'][name] / seconds / peaks[name]:.0%}"

@@ -92,7 +92,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _optimizer_options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {"weight_decay": checks.number("weight_decay", args.weight_decay), "backend": args.backend}
+    options = {
+        "weight_decay": checks.number("weight_decay", args.weight_decay),
+        "backend": args.backend,
+    }
     if args.also_unclipped and args.qk_clip is None:
         raise ValueError("--also_unclipped needs --qk_clip")
     if args.optimizer == "adamw":
@@ -125,7 +128,9 @@ def _check_same_run(folder: Path, args: argparse.Namespace, text: str) -> None:
     path = folder / "settings.json"
     if (folder / "checkpoints/latest").exists():
         if not args.resume:
-            raise ValueError(f"{str(folder)!r} holds a run; add --resume, or use another --work_dir")
+            raise ValueError(
+                f"{str(folder)!r} holds a run; add --resume, or use another --work_dir"
+            )
         saved = json.loads(files.read_text(path, "the file", _MIB))
         for key, value in settings.items():
             if saved.get(key, value) != value:
@@ -158,7 +163,9 @@ def _draw(path: str, runs: dict[str, Any], threshold: float | None) -> None:
             axes[0].plot(*zip(*curves["validation"]), "o-", color=colour, label=label)
             if threshold is not None:
                 axes[1].plot(*zip(*curves["logit"]), color=colour, label=label)
-        axes[0].set(xlabel="step", ylabel="nats per byte", title="validation loss (faint: training)")
+        axes[0].set(
+            xlabel="step", ylabel="nats per byte", title="validation loss (faint: training)"
+        )
         axes[0].legend()
         if threshold is not None:
             axes[1].axhline(threshold, color="grey", linestyle="--")

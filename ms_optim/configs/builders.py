@@ -126,7 +126,9 @@ def swap(section: Section, network: nn.Cell) -> tuple[list[nn.Cell], SwapConfig]
     numbers = ("warmup_step", "stable_step", "target_memory", "reduction_memory")
     section.allow(("blocks", "directory", *numbers))
     cells = {name: cell for name, cell in network.cells_and_names() if name}
-    lists = [name for name, cell in cells.items() if isinstance(cell, nn.CellList | nn.SequentialCell)]
+    lists = [
+        name for name, cell in cells.items() if isinstance(cell, nn.CellList | nn.SequentialCell)
+    ]
     if not lists:
         raise ValueError(f"{section.name('blocks')}: the network has no CellList or SequentialCell")
     name = section.choice("blocks", lists, lists[0] if len(lists) == 1 else None)

@@ -44,7 +44,14 @@ _ZERO_IDLE = (
     *("cpu_offload_params", "cpu_offload_use_pin_memory", "legacy_stage1", "mics_shard_size"),
 )
 _ZERO_UNSUPPORTED = ("zero_quantized_weights", "zero_quantized_gradients")
-_OFFLOAD_IDLE = ("pin_memory", "buffer_count", "fast_init", "pipeline_read", "pipeline_write", "ratio")
+_OFFLOAD_IDLE = (
+    "pin_memory",
+    "buffer_count",
+    "fast_init",
+    "pipeline_read",
+    "pipeline_write",
+    "ratio",
+)
 
 
 def from_config(network: nn.Cell, config: Any, *, model: Any = None) -> TrainStep:
@@ -66,7 +73,9 @@ def from_config(network: nn.Cell, config: Any, *, model: Any = None) -> TrainSte
         "log_every": top.integer("steps_per_print"),
         **_precision(top.section("fp16")),
     }
-    swap = builders.swap(top.section("activation_swap"), network) if "activation_swap" in top else None
+    swap = (
+        builders.swap(top.section("activation_swap"), network) if "activation_swap" in top else None
+    )
     if "optimizer" not in top:
         raise ValueError(f"the config has no optimizer; use {', '.join(builders.OPTIMIZER_KEYS)}")
     section = top.section("optimizer").allow(("type", "params"), ("legacy_fusion",))
@@ -77,7 +86,12 @@ def from_config(network: nn.Cell, config: Any, *, model: Any = None) -> TrainSte
         name, rate = section.choice("type", schedules.__all__), builders.base_rate(kind, params)
         schedule = builders.schedule(name, section.section("params"), rate)
     optimizer = builders.optimizer(
-        kind, params, network.trainable_params(), schedule=schedule, offload=_offload(top), model=model
+        kind,
+        params,
+        network.trainable_params(),
+        schedule=schedule,
+        offload=_offload(top),
+        model=model,
     )
     step = TrainStep(network, optimizer, accumulation_steps=accumulation, **options)
     step.micro_batch_size = micro_batch

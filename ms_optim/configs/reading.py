@@ -47,7 +47,9 @@ def _parse(text: str, name: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_duplicates)
     except RecursionError:
-        raise ValueError(f"the config is nested deeper than the limit of {MAX_DEPTH} levels") from None
+        raise ValueError(
+            f"the config is nested deeper than the limit of {MAX_DEPTH} levels"
+        ) from None
     except json.JSONDecodeError as error:
         near = text[error.pos : error.pos + 20].partition("\n")[0]
         raise ValueError(

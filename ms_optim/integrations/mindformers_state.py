@@ -28,7 +28,9 @@ def load_state(optimizer: PlannedOptimizer, state: Any) -> None:
         kind = "safetensors" if path.endswith(".safetensors") else "ckpt"
         state = ms.load_checkpoint(path, format=kind)
     if not isinstance(state, Mapping):
-        raise TypeError(f"state must be a dict of Tensors or a path, but got {type(state).__name__}")
+        raise TypeError(
+            f"state must be a dict of Tensors or a path, but got {type(state).__name__}"
+        )
     found, fused = [], False
     for target in (slot.parameter for slot in optimizer.state_slots()):
         prefix, _, rest = target.name.partition(".")

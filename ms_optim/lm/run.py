@@ -91,7 +91,9 @@ def build_optimizer(gpt: GPT, name: str, rate: Any, options: Mapping[str, Any]) 
     if name == "adamw":
         return AdamW(groups, rate, betas=(0.9, 0.95), **options)
     if gpt.config.records_logits:
-        layers = Attention("blocks.*.attention", gpt.config.heads, query="query.weight", key="key.weight")
+        layers = Attention(
+            "blocks.*.attention", gpt.config.heads, query="query.weight", key="key.weight"
+        )
         options["model"] = ModelLayout(gpt, attention=layers)
     return Muon(groups, rate, adamw_betas=(0.9, 0.95), **options)
 
@@ -99,7 +101,9 @@ def build_optimizer(gpt: GPT, name: str, rate: Any, options: Mapping[str, Any]) 
 def build_trainer(job: Job, corpus: Corpus, work_dir: Any) -> tuple[Trainer, History]:
     """The rate rises for a twentieth of the run, and falls to zero in a straight line."""
     gpt, history = GPT(job.model, job.seed), History()
-    rate = WarmupDecayLR(max(job.steps, 3), 0.0, job.learning_rate, max(job.steps // 20, 2), "linear")
+    rate = WarmupDecayLR(
+        max(job.steps, 3), 0.0, job.learning_rate, max(job.steps // 20, 2), "linear"
+    )
     interval = job.eval_every * job.accumulation_steps
     trainer = Trainer(
         gpt,

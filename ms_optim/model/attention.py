@@ -80,7 +80,9 @@ class Attention:
         if self.kv_heads is None:
             return heads
         if heads % checks.integer(f"{self.scope}: kv_heads", self.kv_heads):
-            raise ValueError(f"{self.scope}: kv_heads {self.kv_heads} does not divide {heads} heads")
+            raise ValueError(
+                f"{self.scope}: kv_heads {self.kv_heads} does not divide {heads} heads"
+            )
         return self.kv_heads
 
 

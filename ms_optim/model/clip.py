@@ -33,7 +33,9 @@ class HeadScales(nn.Cell):
         lookups: For each weight or bias, the place in that table of each row on this rank.
     """
 
-    def __init__(self, layers: Sequence[Layer], layouts: Mapping[str, ShardLayout], tp: int) -> None:
+    def __init__(
+        self, layers: Sequence[Layer], layouts: Mapping[str, ShardLayout], tp: int
+    ) -> None:
         super().__init__(auto_prefix=False)
         self.running = ParameterTuple(layer.recorder.max_logits_val for layer in layers)
         self.latest = ParameterTuple(layer.recorder.latest for layer in layers)

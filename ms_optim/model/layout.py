@@ -112,7 +112,9 @@ class ModelLayout(nn.Cell):
         """The attention layer that clips each parameter, or -1."""
         layers = {name: n for n, layer in enumerate(self._found) for name in layer.rows}
         if missing := set(layers) - {param.name for param in params}:
-            raise ValueError(f"{min(missing)}: QK-clip scales it, but the optimizer does not hold it")
+            raise ValueError(
+                f"{min(missing)}: QK-clip scales it, but the optimizer does not hold it"
+            )
         return tuple(layers.get(param.name, -1) for param in params)
 
     def get_tp_dims(self, params: Sequence[Parameter]) -> tuple[int, ...]:

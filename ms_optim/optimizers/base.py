@@ -83,7 +83,9 @@ class PlannedOptimizer(nn.Optimizer):
         self._rules = {"adam": adam, "muon": muon}
         moments = {**({"muon_m": ("muon",)} if muon is not None else {}), **adam.moments}
         neurons = muon is not None and muon.neuron_beta is not None
-        self._state = State(self._parameters, entries, moments, neurons, self.offload, self._prefixes)
+        self._state = State(
+            self._parameters, entries, moments, neurons, self.offload, self._prefixes
+        )
         self.masters = self._state.masters
         self.neuron_v = ParameterTuple(self._state.neurons.values())
         self._make_update()

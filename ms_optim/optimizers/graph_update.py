@@ -65,7 +65,11 @@ class _Elementwise(Subset):
 
     def construct(self, grads: tuple[Tensor, ...], values: tuple[Tensor, ...], step: Tensor) -> Any:
         beta1 = values[self.momentum] if self.cycles else self.rule.beta1
-        shared = beta1, self.rule.correction(beta1, step), self.rule.correction(self.rule.beta2, step)
+        shared = (
+            beta1,
+            self.rule.correction(beta1, step),
+            self.rule.correction(self.rule.beta2, step),
+        )
         state = self.weights, self.masters, self.m, self.v, self.max_v
         one = ops.partial(self.one, values, shared)
         return each(one, pick(grads, self.indices), self.rates, self.decays, *state)

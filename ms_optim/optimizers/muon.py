@@ -128,7 +128,10 @@ class Muon(PlannedOptimizer):
         cautious_decay: bool = False,
         offload: Offload | None = None,
     ) -> None:
-        triples, precision = coefficients.resolve(ns_coefficients, ns_steps), choose_precision(precision)
+        triples, precision = (
+            coefficients.resolve(ns_coefficients, ns_steps),
+            choose_precision(precision),
+        )
         muon = MuonRule(momentum, nesterov, triples, precision, neuron_beta, cautious_decay)
         adam = AdamRule(adamw_betas, adamw_eps, True, "adamw_")
         rms = checks.number("matched_adamw_rms", matched_adamw_rms, positive=True)

@@ -14,7 +14,13 @@ from .settings import Settings
 from .staged import Staged
 from .state import State
 
-_NO_MUON = (words.NONE, 0.0), False, False, -1.0, words.iteration("float32", [(1.0, 0.0, 0.0, True)])
+_NO_MUON = (
+    (words.NONE, 0.0),
+    False,
+    False,
+    -1.0,
+    words.iteration("float32", [(1.0, 0.0, 0.0, True)]),
+)
 _CONSEQUENCE = "; the optimizer's state is now incomplete, so load the last checkpoint"
 
 
@@ -116,7 +122,9 @@ class _Writer:
 
     def _entry(self, index: int, entry: Entry) -> tuple[Any, ...]:
         weight, master = self.params[index], self.state.masters[index]
-        prefixes = ("muon_m", "", "") if entry.rule == "muon" else ("adam_m", "adam_v", "adam_max_v")
+        prefixes = (
+            ("muon_m", "", "") if entry.rule == "muon" else ("adam_m", "adam_v", "adam_max_v")
+        )
         staged = index in self.outputs
         return (
             words.RULES.index("momentum" if staged else entry.rule),

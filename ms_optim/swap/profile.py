@@ -70,4 +70,6 @@ def _origins(nodes: dict[str, Any], name: str) -> list[str]:
 
 def _bytes(node: Any) -> int:
     tensor = node.output_type.tensor_type
-    return math.prod(dim.size for dim in tensor.shape.dim) * (2 if tensor.elem_type in _HALVES else 4)
+    return math.prod(dim.size for dim in tensor.shape.dim) * (
+        2 if tensor.elem_type in _HALVES else 4
+    )

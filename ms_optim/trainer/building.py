@@ -32,7 +32,9 @@ def build_trainer(name: str = "trainer", default_args: Mapping[str, Any] | None 
             that the file describes; and any keyword of `Trainer`.
     """
     checks.choice("trainer", name, ("trainer",))
-    keywords = [p.name for p in inspect.signature(Trainer).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    keywords = [
+        p.name for p in inspect.signature(Trainer).parameters.values() if p.kind is p.KEYWORD_ONLY
+    ]
     given = Section(default_args or {}, "").allow((*_OWN, *keywords)).values
     for key in ("model", "train_dataset"):
         if key not in given:
@@ -41,7 +43,10 @@ def build_trainer(name: str = "trainer", default_args: Mapping[str, Any] | None 
     top.allow(("task", "framework", "train", "evaluation"), ("model", "pipeline", "preprocessor"))
     train = top.section("train").allow(_TRAIN)
     evaluation = top.section("evaluation").allow(("dataloader", "period"))
-    options = {**_options(train, evaluation, given["model"]), **{k: given[k] for k in keywords if k in given}}
+    options = {
+        **_options(train, evaluation, given["model"]),
+        **{k: given[k] for k in keywords if k in given},
+    }
     for key in ("work_dir", "max_epochs"):
         if options[key] is None:
             raise ValueError(f"{key} is missing; pass it, or set train.{key}")
@@ -53,14 +58,18 @@ def build_trainer(name: str = "trainer", default_args: Mapping[str, Any] | None 
     if optimizer is None:
         optimizer = _optimizer(train, given["model"], given.get("muon_model"))
     elif "offload" in train:
-        raise ValueError("train.offload cannot apply to an optimizer that is passed in; give it offload=")
+        raise ValueError(
+            "train.offload cannot apply to an optimizer that is passed in; give it offload="
+        )
     if pair[1] is not None:
         options["lr_scheduler"] = pair[1]
     elif "lr_scheduler" in train and "lr_scheduler" not in options:
         options["lr_scheduler"] = _schedule(train.section("lr_scheduler"), optimizer)
 
     passed = list(given.get("hooks", ()))
-    from_file = [h for h in _hooks(train, evaluation) if not any(isinstance(p, type(h)) for p in passed)]
+    from_file = [
+        h for h in _hooks(train, evaluation) if not any(isinstance(p, type(h)) for p in passed)
+    ]
     options["hooks"] = [*from_file, *passed]
     return Trainer(given["model"], optimizer, given["train_dataset"], **options)
 
@@ -88,7 +97,9 @@ def _options(train: Section, evaluation: Section, model: nn.Cell) -> dict[str, A
 
 def _loader(parent: Section) -> Section:
     section = parent.section("dataloader")
-    section.allow(("batch_size_per_gpu", "workers_per_gpu", "shuffle", "drop_last"), ("pin_memory",))
+    section.allow(
+        ("batch_size_per_gpu", "workers_per_gpu", "shuffle", "drop_last"), ("pin_memory",)
+    )
     if section.integer("workers_per_gpu", 0, minimum=0) > 1:
         section.warn("workers_per_gpu", "for parallel loading, pass a mindspore.dataset pipeline")
     return section
@@ -113,7 +124,9 @@ def _optimizer(train: Section, model: nn.Cell, muon_model: Any) -> nn.Optimizer:
     params.allow(("lr", *_SGD))
     numbers = {key: params.number(key, 0) for key in _SGD[:3]}
     with params.blamed():
-        return nn.SGD(weights, params.number("lr", 1e-3), nesterov=params.flag("nesterov"), **numbers)
+        return nn.SGD(
+            weights, params.number("lr", 1e-3), nesterov=params.flag("nesterov"), **numbers
+        )
 
 
 def _schedule(section: Section, optimizer: nn.Optimizer) -> nn.Cell:

@@ -110,7 +110,9 @@ class Trainer:
         check_hook(hook)
         if type(hook).step_options is not Hook.step_options:
             if "step" in vars(self):
-                raise RuntimeError(f"{type(hook).__name__} must be registered before the first step")
+                raise RuntimeError(
+                    f"{type(hook).__name__} must be registered before the first step"
+                )
             if any(type(other).step_options is type(hook).step_options for other in self.hooks):
                 raise ValueError(f"there may be only one {type(hook).__name__}")
         self.hooks = sorted([*self.hooks, hook], key=priority)
@@ -232,7 +234,9 @@ class Trainer:
             "hooks": {name: hook.state_dict() for name, hook in self._named_hooks()},
         }
         directory = self.checkpoint_dir if directory is None else directory
-        return self.step.save_checkpoint(directory, self.tag if tag is None else tag, {"trainer": state})
+        return self.step.save_checkpoint(
+            directory, self.tag if tag is None else tag, {"trainer": state}
+        )
 
     def load_checkpoint(self, directory: files.PathLike | None = None, tag: Any = None) -> None:
         """Go back to a checkpoint that a trainer saved, the latest by default."""
@@ -242,7 +246,7 @@ class Trainer:
         if not isinstance(client, dict) or "trainer" not in client:
             raise ValueError(f"{saved} is not a Trainer's; use trainer.step.load_checkpoint")
         state = client["trainer"]
-        if 0 < state["next"][1] and state["batches"] != len(self.train_dataloader):
+        if state["next"][1] > 0 and state["batches"] != len(self.train_dataloader):
             raise ValueError(
                 f"{saved} stopped inside an epoch of {state['batches']} batches, but an epoch now "
                 f"has {len(self.train_dataloader)}"
@@ -271,7 +275,9 @@ class Trainer:
         """Whether nothing comes between backward and update, so that one graph can do both."""
         methods = (type(hook).after_train_iter for hook in self.hooks)
         first = next(method for method in methods if method is not Hook.after_train_iter)
-        return first is OptimizerHook.after_train_iter and type(self).train_step is Trainer.train_step
+        return (
+            first is OptimizerHook.after_train_iter and type(self).train_step is Trainer.train_step
+        )
 
     def _must_stop(self, interruption: Interruption) -> bool:
         # After an interruption the CheckpointHook saves, as it does at the end of any run.

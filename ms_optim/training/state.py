@@ -108,7 +108,9 @@ class StepState:
         known = {**self._model, **self._state}
         for key in saved.tensors:
             section, _, name = key.partition("/")
-            if key not in known and (section == "model" or (section == "optimizer" and with_optimizer)):
+            if key not in known and (
+                section == "model" or (section == "optimizer" and with_optimizer)
+            ):
                 raise ValueError(f"{saved} is for another {section}: this one has no {name}")
         saved.verify(items)
 

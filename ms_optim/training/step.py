@@ -274,7 +274,9 @@ class TrainStep:
         with swap, self.compute_context():
             yield
 
-    def _both_halves(self, with_outputs: bool, batch: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def _both_halves(
+        self, with_outputs: bool, batch: tuple[Any, ...], named: dict[str, Any]
+    ) -> Any:
         if self.accumulation_steps > 1:
             # Apart, the network is compiled once rather than with and without the update.
             outputs = self.backward(*batch, **named)

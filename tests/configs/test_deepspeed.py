@@ -50,7 +50,9 @@ def test_what_looks_like_a_comment_inside_a_string_stays(tmp_path, values):
 def test_muons_variants_and_separate_rates_take_effect():
     variants = {"neuron_beta": 0.9, "cautious_decay": True, "ns_coefficients": [[1.5, -0.5, 0]]}
     params = {"muon_lr": 0.1, "adam_lr": 0.01, "weight_decay": 0.3, **variants}
-    step = from_config(Linear(), {"optimizer": {"type": "MUON", "params": params}, "gradient_clipping": 0})
+    step = from_config(
+        Linear(), {"optimizer": {"type": "MUON", "params": params}, "gradient_clipping": 0}
+    )
     gradient = np.array([[1, -2, 3], [4, 5, -6]], np.float32)
     step(gradient, np.ones(2, np.float32))
     rule = reference.Muon(np.ones((2, 3)), learning_rate=0.1, weight_decay=0.3, **variants)
@@ -86,7 +88,10 @@ def test_a_key_that_would_not_change_the_result_gets_a_warning():
     config = {**ADAM, "wall_clock_breakdown": True, "zero_optimization": {"stage": 2}}
     with pytest.warns(UserWarning, match="is ignored") as caught:
         from_config(Linear(), {**config, "bf16": {"enabled": False}})
-    assert [str(w.message).split()[0] for w in caught] == ["wall_clock_breakdown", "zero_optimization.stage"]
+    assert [str(w.message).split()[0] for w in caught] == [
+        "wall_clock_breakdown",
+        "zero_optimization.stage",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +110,10 @@ def test_a_key_that_would_not_change_the_result_gets_a_warning():
         ({"optimizer": None}, "no optimizer"),
         ({"optimizer": {"type": "OneBitAdam"}}, "optimizer.type 'OneBitAdam'"),
         ({"optimizer": {"type": "Adam", "params": {"lr": "fast"}}}, "optimizer.params.lr"),
-        ({"optimizer": {"type": "Adam", "params": {"betas": [1, 1]}}}, r"optimizer.params: betas\[0"),
+        (
+            {"optimizer": {"type": "Adam", "params": {"betas": [1, 1]}}},
+            r"optimizer.params: betas\[0",
+        ),
         ({"optimizer": {"type": "Lamb", "params": {"amsgrad": True}}}, "amsgrad"),
         ({"optimizer": {"type": "Lamb", "params": {"max_grad_norm": 1}}}, "gradient_clipping"),
         ({"scheduler": {"type": "WarmupDecayLR"}}, "scheduler.params.total_num_steps is missing"),

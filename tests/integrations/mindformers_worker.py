@@ -34,11 +34,22 @@ def yaml_alone():
 
 
 def keys_and_schedules():
-    schedule = {"type": "LinearWithWarmUpLR", "learning_rate": 0.1, "warmup_steps": 2, "total_steps": 9}
+    schedule = {
+        "type": "LinearWithWarmUpLR",
+        "learning_rate": 0.1,
+        "warmup_steps": 2,
+        "total_steps": 9,
+    }
     keys = {"neuron_beta": "9e-1", "cautious_decay": True, "ns_coefficients": "you", "ns_steps": 4}
     w, b = params = parameters(SHAPES)
     groups = [{"params": [w], "weight_decay": 0.3}, {"params": [b], "weight_decay": 0.0}]
-    config = {"type": "Muon", "learning_rate": schedule, "precision": "float32", "swap": True, **keys}
+    config = {
+        "type": "Muon",
+        "learning_rate": schedule,
+        "precision": "float32",
+        "swap": True,
+        **keys,
+    }
     with warnings.catch_warnings(record=True) as caught, no_init_parameters():
         warnings.simplefilter("always")
         optimizer = build_optim({**config, "momentun": 0.5}, default_args={"params": groups})
@@ -67,7 +78,9 @@ def adamw_state_goes_both_ways():
         assert carry(source, target) == ([], [])
         for optimizer in (source, target):
             optimizer(tensors(gradients(source.parameters, 7 + step)))
-        np.testing.assert_allclose(array(mine.parameters[0]), array(theirs.parameters[0]), atol=1e-6)
+        np.testing.assert_allclose(
+            array(mine.parameters[0]), array(theirs.parameters[0]), atol=1e-6
+        )
 
 
 def fused_adamw_state_continues():
@@ -124,7 +137,9 @@ def by_oracle(name, gradient):
         whole = gradient.reshape(EXPERTS, -1, gradient.shape[1])
         parts = np.split(whole, 2, -1) if name.endswith("1") else [whole]
         scale = 0.2 * max(parts[-1].shape[1:]) ** 0.5
-        return scale * np.concatenate(list(map(oracle.orthogonalize, parts)), -1).reshape(gradient.shape)
+        return scale * np.concatenate(list(map(oracle.orthogonalize, parts)), -1).reshape(
+            gradient.shape
+        )
     firsts = {
         "linear_q_up_proj": rows % (PLAIN + ROTARY) < PLAIN,
         "linear_kv_up_proj": rows % (PLAIN + VALUE) < PLAIN,

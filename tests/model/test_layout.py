@@ -61,7 +61,10 @@ class GroupedQuery(Layer):
 
     def construct(self, x):
         heads = by_head(self.qkv(x), 8)
-        query, key = ops.gather(heads, Tensor([0, 1, 4, 5]), 1), ops.gather(heads, Tensor([2, 2, 6, 6]), 1)
+        query, key = (
+            ops.gather(heads, Tensor([0, 1, 4, 5]), 1),
+            ops.gather(heads, Tensor([2, 2, 6, 6]), 1),
+        )
         return self.logits(query, key)
 
 
@@ -166,8 +169,14 @@ def test_declared_weights_are_orthogonalised_piece_by_piece(backend):
         ({"fused": {"*.q.weight": Fused((4, 1))}}, r"layer.q.weight: shape \(12, 10\) cannot"),
         ({"fused": {"*.q.weight": Experts(5)}}, "does not stack 5 experts"),
         ({"fused": {"*.q.weight": (1, 1)}}, "must have a Fused or Experts"),
-        ({"attention": Attention("layer", 5, query="q.weight", key="k.weight")}, "12 rows .* 5 heads"),
-        ({"attention": Attention("layer", 2, query="q.weight", key="k.weight")}, "has 4 of 2 heads"),
+        (
+            {"attention": Attention("layer", 5, query="q.weight", key="k.weight")},
+            "12 rows .* 5 heads",
+        ),
+        (
+            {"attention": Attention("layer", 2, query="q.weight", key="k.weight")},
+            "has 4 of 2 heads",
+        ),
         ({"attention": Attention("layer", 4, query="q.weight")}, "either qkv, or query and key"),
         ({"attention": Attention("layers.*", 4, qkv="qkv.weight")}, "matches no parameter"),
         ({"tensor_parallel": 2}, r"init\(\)"),

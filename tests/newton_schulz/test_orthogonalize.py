@@ -49,7 +49,9 @@ def test_bfloat16_rounds_but_does_not_depend_on_the_scale(backend):
 def test_mindformers_precision_has_the_bits_of_its_numpy_model(backend, shape):
     x = normal(shape)
     result = orthogonalize(Tensor(x), precision="mindformers", backend=backend)
-    np.testing.assert_array_equal(array(result), reference.orthogonalize(x, precision="mindformers"))
+    np.testing.assert_array_equal(
+        array(result), reference.orthogonalize(x, precision="mindformers")
+    )
 
 
 def test_a_half_precision_kernel_keeps_its_shape_and_type_inside_a_graph(backend):

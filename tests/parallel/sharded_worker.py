@@ -9,7 +9,17 @@ import pytest
 from mindspore import Parameter, Tensor, nn
 from mindspore.communication import get_group_size, get_rank, init
 
-from ms_optim import Attention, Experts, Fused, MaxLogits, ModelLayout, Muon, Shard, TrainStep, native
+from ms_optim import (
+    Attention,
+    Experts,
+    Fused,
+    MaxLogits,
+    ModelLayout,
+    Muon,
+    Shard,
+    TrainStep,
+    native,
+)
 from ms_optim.accuracy import reference
 from ms_optim.accuracy.network import FixtureModel
 from tests.optimizers.test_muon import experts, unexperts
@@ -83,7 +93,9 @@ def rules():
 def expect(step, expected, tp, op, rank):
     for name, rule in expected.items():
         actual = array(getattr(step.network, name))
-        np.testing.assert_allclose(actual, shard(rule.weight, name, tp, op, rank), 0, 1e-5, err_msg=name)
+        np.testing.assert_allclose(
+            actual, shard(rule.weight, name, tp, op, rank), 0, 1e-5, err_msg=name
+        )
 
 
 def check_layout(tp, op, backend):
@@ -138,7 +150,9 @@ def check_training_and_resharding():
     expected, norm = after_updates(2)
     expect(step, expected, 2, 2, RANK)
     assert step.grad_norm == pytest.approx(norm, rel=1e-5)
-    poisoned = [np.full(p.shape, np.inf if RANK == 3 else 1, np.float32) for p in step.optimizer.parameters]
+    poisoned = [
+        np.full(p.shape, np.inf if RANK == 3 else 1, np.float32) for p in step.optimizer.parameters
+    ]
     step(*poisoned)
     step(*poisoned)
     assert step.skipped_steps == 1

@@ -47,8 +47,12 @@ def test_the_path_for_auto_parallel_gives_the_same_update_on_one_process(monkeyp
     """The mode itself cannot run on a CPU; this runs its use of ops.Morph without sharding."""
     monkeypatch.setattr(staged, "shapes_are_global", lambda: True)
     network = worker.Network(1, 1, 0)
-    layout = ModelLayout(network, fused={"qkv": worker.Fused((1, 1, 1), 4), "experts": worker.Experts(4)})
+    layout = ModelLayout(
+        network, fused={"qkv": worker.Fused((1, 1, 1), 4), "experts": worker.Experts(4)}
+    )
     optimizer = Muon(network.trainable_params(), model=layout, backend="graph", **worker.OPTIONS)
     optimizer(tensors(worker.whole_gradients(0).values()))
     for param, (name, rule) in zip(optimizer.parameters, worker.rules().items()):
-        np.testing.assert_allclose(param.asnumpy(), rule.step(worker.whole_gradients(0)[name]), 0, 1e-5)
+        np.testing.assert_allclose(
+            param.asnumpy(), rule.step(worker.whole_gradients(0)[name]), 0, 1e-5
+        )

@@ -101,7 +101,10 @@ def test_the_stages_follow_settings_that_change_and_a_new_workload_starts_over()
     assert manager.choices == ("keep",) * 3
     assert manager.report().splitlines()[2].split()[:2] == ["blocks.1", "keep"]
     train(step, manager, 1, rows=4096)
-    assert (manager.running_stage, manager.choices) == (SwapRunningStage.WARMUP_STAGE, ("swap",) * 3)
+    assert (manager.running_stage, manager.choices) == (
+        SwapRunningStage.WARMUP_STAGE,
+        ("swap",) * 3,
+    )
     # A block's input is 4096 × 16 floats, and its gradients read the 4096 × 32 of tanh.
     assert manager.report().splitlines()[2].split()[2:4] == ["0.2", "0.5"]
     manager.config.stable_step = 3

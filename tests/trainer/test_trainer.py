@@ -64,7 +64,10 @@ class At(Hook):
 @pytest.mark.parametrize("use_fp16", [False, True])
 def test_modelscopes_cases(tmp_path, use_fp16):
     loader = {"batch_size_per_gpu": 2, "workers_per_gpu": 1}
-    config = {"task": "image_classification", "train": {"work_dir": str(tmp_path), "dataloader": loader}}
+    config = {
+        "task": "image_classification",
+        "train": {"work_dir": str(tmp_path), "dataloader": loader},
+    }
     (tmp_path / "configuration.json").write_text(json.dumps(config))
     model = Model()
     optimizers = nn.SGD(model.trainable_params(), 0.01), MultiStepLR(0.01, milestones=[1, 2])
@@ -97,7 +100,9 @@ def test_modelscopes_cases(tmp_path, use_fp16):
 @pytest.mark.parametrize("cumulative", [1, 2])
 def test_it_ends_on_the_bits_of_a_hand_written_loop_and_compiles_once(tmp_path, cumulative):
     hooks = [OptimizerHook(cumulative, {"max_norm": 0.1}), LrSchedulerHook(by_epoch=False)]
-    trainer = trainer_of(tmp_path, hooks=hooks, lr_scheduler=MultiStepLR(0.1, [2]), eval_dataset=items(2))
+    trainer = trainer_of(
+        tmp_path, hooks=hooks, lr_scheduler=MultiStepLR(0.1, [2]), eval_dataset=items(2)
+    )
     trainer.fit()
     model = Model()
     optimizer = Muon(model.trainable_params(), MultiStepLR(0.1, [2]))
@@ -132,7 +137,9 @@ def test_a_signal_saves_in_mid_epoch_and_the_run_resumes_exactly(tmp_path, data,
     assert (tmp_path / "checkpoints/latest").read_text() == "iter_7"
     second = trainer_of(tmp_path, **data())
     second.fit(resume=True)
-    assert_same_bits(snapshot(second.optimizer, second.model), snapshot(whole.optimizer, whole.model))
+    assert_same_bits(
+        snapshot(second.optimizer, second.model), snapshot(whole.optimizer, whole.model)
+    )
 
 
 @pytest.mark.parametrize("data", [lambda: (items(), True), lambda: (pipeline(), False)])
@@ -153,7 +160,10 @@ def test_all_thirteen_stages_run_in_order_and_hooks_by_priority(tmp_path):
 
     def recorder(priority):
         stages = [name for name in vars(TrainerStages) if not name.startswith("_")]
-        methods = {s: lambda self, t, s=s: calls.append((priority, s, t.iter and t.step.pending)) for s in stages}
+        methods = {
+            s: lambda self, t, s=s: calls.append((priority, s, t.iter and t.step.pending))
+            for s in stages
+        }
         return type("Recorder", (Hook,), {**methods, "PRIORITY": priority})()
 
     hooks = [recorder(95), recorder(10)]

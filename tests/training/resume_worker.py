@@ -77,17 +77,24 @@ def dying(function, calls):
 
 def deepspeeds_cases():
     init()
-    traces = json.loads((Path(__file__).parents[1] / "goldens/deepspeed_schedules.json").read_text())
+    traces = json.loads(
+        (Path(__file__).parents[1] / "goldens/deepspeed_schedules.json").read_text()
+    )
     cycle = next(case["params"] for case in traces["schedules"] if case["type"] == "OneCycle")
     common = {"train_batch_size": 2, "steps_per_print": 1, "fp16": {"enabled": True}}
-    adam = {"type": "Adam", "params": {"lr": 1.5e-4, "betas": [0.8, 0.999], "eps": 1e-8, "weight_decay": 3e-7}}
+    adam = {
+        "type": "Adam",
+        "params": {"lr": 1.5e-4, "betas": [0.8, 0.999], "eps": 1e-8, "weight_decay": 3e-7},
+    }
     lamb = {
         "optimizer": {"type": "Lamb", "params": {"lr": 1.5e-4}},
         "gradient_clipping": 1.0,
         "scheduler": {"type": "OneCycle", "params": cycle},
     }
     for case in (lamb, {"optimizer": adam}, {"optimizer": adam, "fp16": {"enabled": False}}):
-        trained, loaded = (from_config(Mlp(seed + get_rank()), {**common, **case}) for seed in (0, 5))
+        trained, loaded = (
+            from_config(Mlp(seed + get_rank()), {**common, **case}) for seed in (0, 5)
+        )
         for index in range(12):
             trained(*batch(2 * index + get_rank()))
         assert trained.skipped_steps < 10
@@ -119,7 +126,9 @@ def trainer_on_two_ranks():
     options = {"max_epochs": 5, "batch_size": 2, "eval_dataset": data[:3], "hooks": [Stop()]}
     Trainer(network, optimizer, data, work_dir="run", **options).fit()
     np.testing.assert_array_equal(network.w.asnumpy(), 1 - (28 + 6) / 2)
-    assert [json.loads(line)["mode"] for line in Path("run/log.jsonl").read_text().splitlines()] == ["train", "val"]
+    assert [
+        json.loads(line)["mode"] for line in Path("run/log.jsonl").read_text().splitlines()
+    ] == ["train", "val"]
 
 
 if __name__ == "__main__":

@@ -159,7 +159,9 @@ def edit(path, **changes):
         ("latest", Path.unlink, "no checkpoint in"),
     ],
 )
-def test_a_damaged_checkpoint_is_refused_and_changes_nothing(trained, tmp_path, pattern, damage, message):
+def test_a_damaged_checkpoint_is_refused_and_changes_nothing(
+    trained, tmp_path, pattern, damage, message
+):
     trained.save_checkpoint(tmp_path)
     damage(next(tmp_path.glob(pattern)))
     step = plain()

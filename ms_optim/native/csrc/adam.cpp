@@ -20,7 +20,8 @@ double correction(const AdamSettings& settings, double beta, Size step) {
 }
 
 template <bool kAmsgrad, bool kDecoupled>
-void adam_chunk(const Entry& entry, const AdamSettings& settings, float m_factor, float root_factor, Range chunk) {
+void adam_chunk(const Entry& entry, const AdamSettings& settings, float m_factor, float root_factor,
+                Range chunk) {
   const Size offset = chunk.begin, count = chunk.size();
   const Entry::Room room = entry.room();
   const float* gradient = read_floats(entry.gradient, offset, count, room.gradient);
@@ -33,7 +34,8 @@ void adam_chunk(const Entry& entry, const AdamSettings& settings, float m_factor
   vectorized([=] {
 #pragma omp simd
     for (Size i = 0; i < count; ++i) {
-      const float p = weight[i], g = kDecoupled ? sign * gradient[i] : sign * gradient[i] + decay * p;
+      const float p = weight[i],
+                  g = kDecoupled ? sign * gradient[i] : sign * gradient[i] + decay * p;
       const float mean = m[i] = first(m[i], g);
       float square = v[i] = second(v[i], g * g);
       if constexpr (kAmsgrad) square = max_v[i] = max_v[i] > square ? max_v[i] : square;
@@ -52,8 +54,9 @@ void adam_chunk(const Entry& entry, const AdamSettings& settings, float m_factor
 void update_adam(const Entry& entry, const AdamSettings& settings, Size step) {
   const float m_factor = 1 / correction(settings, settings.beta1, step);
   const float root_factor = 1 / std::sqrt(correction(settings, settings.beta2, step));
-  const auto rule = settings.amsgrad ? (settings.decoupled ? adam_chunk<true, true> : adam_chunk<true, false>)
-                                     : (settings.decoupled ? adam_chunk<false, true> : adam_chunk<false, false>);
+  const auto rule = settings.amsgrad
+                        ? (settings.decoupled ? adam_chunk<true, true> : adam_chunk<true, false>)
+                        : (settings.decoupled ? adam_chunk<false, true> : adam_chunk<false, false>);
   const Size size = entry.gradient.size;
   parallel_for(ceil_div(size, kChunk), [&](Size index) {
     rule(entry, settings, m_factor, root_factor, nth_range(index, kChunk, size));
@@ -100,7 +103,10 @@ void update_lamb(const Entry& entry, const AdamSettings& settings, Size step) {
   });
 
   const double squares = std::accumulate(weight_squares.begin(), weight_squares.end(), 0.0);
-  const double trust = squares == 0 || update_squares == 0 ? 1 : std::clamp(std::sqrt(squares / update_squares), settings.min_trust, settings.max_trust);
+  const double trust =
+      squares == 0 || update_squares == 0
+          ? 1
+          : std::clamp(std::sqrt(squares / update_squares), settings.min_trust, settings.max_trust);
   const float rate = entry.rate * trust * std::sqrt(correction(settings, settings.beta2, step)) /
                      correction(settings, settings.beta1, step);
   parallel_for(chunks, [&](Size index) {

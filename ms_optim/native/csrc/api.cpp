@@ -10,10 +10,10 @@
 #define MSO_EXPORT extern "C" __attribute__((visibility("default")))
 
 // The signature is that of MindSpore's "aot" custom operators.
-#define MSO_OPERATOR(name, function)                                                        \
+#define MSO_OPERATOR(name, function)                                                         \
   MSO_EXPORT int name(int count, void** data, int* ranks, Size** shapes, const char** types, \
-                      void*, void*) {                                                       \
-    return guarded([&] { function({count, data, ranks, shapes, types}); });                 \
+                      void*, void*) {                                                        \
+    return guarded([&] { function({count, data, ranks, shapes, types}); });                  \
   }
 
 using namespace mso;
@@ -33,7 +33,8 @@ int guarded(const Work& work) noexcept {
     return kDone;
   } catch (const std::exception& error) {
     std::snprintf(message, sizeof message, "%s", error.what());
-    if (auto* failure = dynamic_cast<const std::system_error*>(&error)) file_error = failure->code().value();
+    if (auto* failure = dynamic_cast<const std::system_error*>(&error))
+      file_error = failure->code().value();
     if (dynamic_cast<const std::bad_alloc*>(&error)) return kNoMemory;
     return dynamic_cast<const std::invalid_argument*>(&error) ? kBadArguments : kFailed;
   }

@@ -17,7 +17,9 @@ struct Operand {
   bool transposed = false;
 
   Operand t() const { return {data, stride, !transposed}; }
-  Operand from_row(Size row) const { return {data + row * (transposed ? 1 : stride), stride, transposed}; }
+  Operand from_row(Size row) const {
+    return {data + row * (transposed ? 1 : stride), stride, transposed};
+  }
   Operand from_column(Size column) const { return t().from_row(column).t(); }
 };
 

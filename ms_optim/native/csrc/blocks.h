@@ -57,7 +57,8 @@ MSO_BF16 inline __m512 widen(const Block& left, int row, int column) {
 
 // The two kernels: sums = (add ? sums : 0) + Σ left[k] · right[k], for k below `depth`.
 
-inline void multiply_with_amx(const Block* left, const Block* right, Size depth, bool add, Sums& sums) {
+inline void multiply_with_amx(const Block* left, const Block* right, Size depth, bool add,
+                              Sums& sums) {
   constexpr long kWords = 64, kFloats = sizeof sums.at[0];
   if (add) {
     tile_load<0>(&sums.at[0][0], kFloats), tile_load<1>(&sums.at[0][16], kFloats);
@@ -79,7 +80,8 @@ inline void multiply_with_amx(const Block* left, const Block* right, Size depth,
   tile_store<2>(&sums.at[16][0], kFloats), tile_store<3>(&sums.at[16][16], kFloats);
 }
 
-MSO_BF16 inline void multiply_with_avx512(const Block* left, const Block* right, Size depth, bool add, Sums& sums) {
+MSO_BF16 inline void multiply_with_avx512(const Block* left, const Block* right, Size depth,
+                                          bool add, Sums& sums) {
   constexpr int kRows = 8;
   for (int top = 0; top < kSide; top += kRows) {
     __m512 low[kRows], high[kRows];

@@ -5,7 +5,9 @@
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 #define MSO_X86 1
 #define MSO_AVX512_FEATURES "avx512f,avx512bw,avx512vl,avx512dq"
+#ifndef MSO_AVX512  // the tests' software model of these instructions defines it as nothing
 #define MSO_AVX512 __attribute__((target(MSO_AVX512_FEATURES)))
+#endif
 #endif
 
 namespace mso {

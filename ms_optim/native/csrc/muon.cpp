@@ -10,7 +10,9 @@ namespace {
 // Rows that make one inner task. A small matrix is one band, and so wakes no other thread.
 struct Bands {
   explicit Bands(Shape shape)
-      : rows(shape.rows), height(ceil_div(4 * kChunk, shape.columns)), count(ceil_div(rows, height)) {}
+      : rows(shape.rows),
+        height(ceil_div(4 * kChunk, shape.columns)),
+        count(ceil_div(rows, height)) {}
   Range operator[](Size index) const { return nth_range(index, height, rows); }
   Size rows, height, count;
 };
@@ -34,19 +36,21 @@ void for_chunks(const Matrix& matrix, Range rows, const Visit& visit) {
 }
 
 // Advances the momentum, writes the direction, and returns the direction's sum of squares.
-double advance(const Entry& entry, const MuonSettings& settings, Size offset, Size count, float* direction) {
+double advance(const Entry& entry, const MuonSettings& settings, Size offset, Size count,
+               float* direction) {
   const Entry::Room room = entry.room();
   const float* g = read_floats(entry.gradient, offset, count, room.gradient);
   float* m = entry.m.open(offset, count, room.m);
-  const double squares = vectorized([=, momentum = float(settings.momentum), nesterov = settings.nesterov] {
-    const float ahead = nesterov ? momentum : 1, now = nesterov ? 1 : 0;
+  const double squares =
+      vectorized([=, momentum = float(settings.momentum), nesterov = settings.nesterov] {
+        const float ahead = nesterov ? momentum : 1, now = nesterov ? 1 : 0;
 #pragma omp simd
-    for (Size i = 0; i < count; ++i) {
-      const float gradient = g[i], mean = m[i] = momentum * m[i] + gradient;
-      direction[i] = now * gradient + ahead * mean;
-    }
-    return sum_of_squares(direction, count);
-  });
+        for (Size i = 0; i < count; ++i) {
+          const float gradient = g[i], mean = m[i] = momentum * m[i] + gradient;
+          direction[i] = now * gradient + ahead * mean;
+        }
+        return sum_of_squares(direction, count);
+      });
   entry.m.close(offset, count, m);
   return squares;
 }
@@ -70,7 +74,8 @@ std::vector<float> row_factors(const float* x, const Matrix& matrix, double beta
   const double to_mean = double{matrix.scale} * matrix.scale / columns;
   double before = 0, after = 0;
   for (Size row = 0; row < rows; ++row) {
-    const float mean = matrix.neurons[row] = beta * matrix.neurons[row] + (1 - beta) * to_mean * squares[row];
+    const float mean = matrix.neurons[row] =
+        beta * matrix.neurons[row] + (1 - beta) * to_mean * squares[row];
     factors[row] = mean == 0 ? 1 : 1 / std::sqrt(mean);
     before += squares[row];
     after += squares[row] * factors[row] * factors[row];
@@ -104,7 +109,8 @@ void update_muon(const Entry& entry, const Matrix& matrix, const MuonSettings& s
   });
 
   const float* x = orthogonalize(direction, matrix.shape, std::sqrt(squares), settings.iteration);
-  const auto factors = matrix.neurons ? row_factors(x, matrix, settings.neuron_beta) : std::vector<float>();
+  const auto factors =
+      matrix.neurons ? row_factors(x, matrix, settings.neuron_beta) : std::vector<float>();
 
   const Size width = matrix.shape.columns;
   parallel_for(bands.count, [&](Size index) {

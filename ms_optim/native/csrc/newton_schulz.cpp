@@ -68,7 +68,8 @@ float* iterate(float* x, Shape shape, float scale, const Iteration& iteration) {
   };
   const auto polynomial = [&](Step step, float* out) {
     multiply_symmetric(n, n, 1, {r, n}, {r, n}, out, [&](Patch patch) {
-      change_patch(out, n, patch, [=](float square, Size i) { return step.b * r[i] + step.c * square; });
+      change_patch(out, n, patch,
+                   [=](float square, Size i) { return step.b * r[i] + step.c * square; });
       settle(out, patch, step.a);
     });
   };
@@ -125,10 +126,14 @@ float* iterate_as_mindformers(float* x, Shape shape, const Iteration& iteration)
     gram(x, shape, 1, a, [&](Patch patch) { change_patch(a, n, patch, kRound); });
     change_all(next, n * n, [=](float, Size i) { return round(step.c * a[i]); });
     multiply(n, n, n, 1, {next, n}, {a, n}, b, [&](Patch patch) {
-      change_patch(b, n, patch, [=](float square, Size i) { return round(round(step.b * a[i]) + round(square)); });
+      change_patch(b, n, patch, [=](float square, Size i) {
+        return round(round(step.b * a[i]) + round(square));
+      });
     });
     transform({b, n}, x, shape, 1, next, [&](Patch patch) {
-      change_patch(next, shape.columns, patch, [=](float product, Size i) { return round(round(step.a * x[i]) + round(product)); });
+      change_patch(next, shape.columns, patch, [=](float product, Size i) {
+        return round(round(step.a * x[i]) + round(product));
+      });
     });
     std::swap(x, next);
   }
@@ -158,7 +163,8 @@ float* orthogonalize(float* x, Shape shape, double norm, const Iteration& iterat
   // float32's range. A power of two changes no digit.
   if (std::isfinite(norm) && (norm < 0x1p-30 || norm > 0x1p30)) {
     const double factor = std::ldexp(1.0, -std::ilogb(norm));
-    change_all(x, shape.size(), [=](float value, Size) { return static_cast<float>(value * factor); });
+    change_all(x, shape.size(),
+               [=](float value, Size) { return static_cast<float>(value * factor); });
     norm *= factor;
   }
   const float scale = std::isfinite(norm) ? 1 / norm : NAN;

@@ -13,7 +13,7 @@
 
 namespace mso {
 
-// In the order of native/plan.py's PRECISIONS.
+// In the order of native/words.py's PRECISIONS.
 enum class Precision { kFloat32, kBfloat16, kMindFormers };
 
 struct Step {

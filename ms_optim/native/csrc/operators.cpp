@@ -62,7 +62,8 @@ void orthogonalize_one(const float* from, float* to, Shape shape, const Iteratio
 
 void step(const Arguments& arguments) {
   const Plan plan = read_plan(arguments);
-  const Tensor result = arguments.of_type(arguments.count - 1, Type::kInt32, "the result is not int32");
+  const Tensor result =
+      arguments.of_type(arguments.count - 1, Type::kInt32, "the result is not int32");
   require(result.size == 1, "the result is not one number");
   require(plan.status || plan.file.descriptor < 0, "a file needs a status");
   // A failure of the file is a result and not an error, after which MindSpore could not run the
@@ -97,15 +98,17 @@ void orthogonalize_batches(const Arguments& arguments) {
     require(shape.longer() <= INT32_MAX, "a matrix is too long");
     for (Size offset = 0; offset < from.size; offset += shape.size()) {
       tasks.push_back({cost_of(shape), [=, &iteration] {
-        orthogonalize_one(from.floats() + offset, to.floats() + offset, shape, iteration);
-      }});
+                         orthogonalize_one(from.floats() + offset, to.floats() + offset, shape,
+                                           iteration);
+                       }});
     }
   }
   run_all(tasks);
 }
 
 void global_norm(const Arguments& arguments) {
-  const Tensor result = arguments.of_type(arguments.count - 1, Type::kFloat32, "the norm is not float32");
+  const Tensor result =
+      arguments.of_type(arguments.count - 1, Type::kFloat32, "the norm is not float32");
   require(result.size == 1, "the norm is not one number");
   std::vector<double> sums(arguments.count - 1);
   std::vector<Task> tasks;
@@ -113,12 +116,14 @@ void global_norm(const Arguments& arguments) {
     const Tensor tensor = arguments.of_type(index, Type::kFloat32, "a gradient is not float32");
     // Reading alone is some eight times quicker than an update.
     tasks.push_back({tensor.size / 8.0, [tensor, &sum = sums[index]] {
-      constexpr Size kPart = 8 * kChunk;
-      sum = parallel_sum(ceil_div(tensor.size, kPart), [&](Size part) {
-        const Range range = nth_range(part, kPart, tensor.size);
-        return vectorized([=] { return sum_of_squares(tensor.floats() + range.begin, range.size()); });
-      });
-    }});
+                       constexpr Size kPart = 8 * kChunk;
+                       sum = parallel_sum(ceil_div(tensor.size, kPart), [&](Size part) {
+                         const Range range = nth_range(part, kPart, tensor.size);
+                         return vectorized([=] {
+                           return sum_of_squares(tensor.floats() + range.begin, range.size());
+                         });
+                       });
+                     }});
   }
   run_all(tasks);
   *result.floats() = std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0));

@@ -59,7 +59,8 @@ class Reader {
       const Size first = word();
       if (plan.muon.neuron_beta < 0) continue;
       const Tensor neurons = arguments_.of_type(neurons_at, Type::kFloat32, "state is not float32");
-      require(first >= 0 && first <= neurons.size - each.shape.rows, "NorMuon's state is too small");
+      require(first >= 0 && first <= neurons.size - each.shape.rows,
+              "NorMuon's state is too small");
       each.neurons = neurons.floats() + first;
     }
     return entry;

@@ -1,5 +1,5 @@
-// What one step does, read from the words that native/plan.py writes. Reading checks every index,
-// shape and type, so that the update rules need not.
+// What one step does, read from the words that optimizers/native_update.py writes. Reading checks
+// every index, shape and type, so that the update rules need not.
 #pragma once
 
 #include <vector>
@@ -11,7 +11,7 @@ namespace mso {
 
 constexpr Size kPlanVersion = 1;
 
-// In the order of native/plan.py's Rule.
+// In the order of native/words.py's RULES.
 enum class Rule { kAdam, kLamb, kMuon, kMomentum };
 
 struct AdamSettings {

@@ -1,7 +1,6 @@
 #include "products.h"
 
 #include <atomic>
-#include <cstdlib>
 #include <vector>
 
 #include "pool.h"
@@ -11,7 +10,7 @@ namespace mso {
 namespace {
 
 // A smaller triangle is computed as a square: the BLAS would lose more than the half saves.
-const Size kSmallestTriangle = getenv("TRI") ? atoi(getenv("TRI")) : 96;
+constexpr Size kSmallestTriangle = 96;
 // Below this many multiplications, waking another thread costs more than it gives.
 constexpr Size kSmallestTask = 1 << 24;
 // The BLAS packs its operands anew for each patch, which narrow patches cannot repay.

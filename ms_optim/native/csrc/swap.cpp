@@ -57,7 +57,8 @@ void swap_out(const Arguments& arguments) {
   const Tensor token = arguments.of_type(2, Type::kFloat32, "the token is not float32");
   require(token.size == 1, "the token is not one number");
   auto& used = slots[words[0]];
-  const Size offset = used.empty() ? 0 : ceil_div(used.back().offset + used.back().size, kPage) * kPage;
+  const Size offset =
+      used.empty() ? 0 : ceil_div(used.back().offset + used.back().size, kPage) * kPage;
   used.push_back({words[1], offset, bytes_of(tensor), now()});
   move_all({static_cast<int>(words[0])}, used.back(), tensor, std::mem_fn(&File::write));
   *token.floats() = used.size() - 1;
@@ -84,7 +85,8 @@ Size take_slots(int descriptor, double* records, Size capacity) {
   const Size count = std::min<Size>(capacity, used.size());
   for (Size index = 0; index < count; ++index) {
     const Slot& slot = used[index];
-    const double record[] = {double(slot.block), double(slot.size), slot.arrived, slot.resumed, slot.moving};
+    const double record[] = {double(slot.block), double(slot.size), slot.arrived, slot.resumed,
+                             slot.moving};
     records = std::copy(std::begin(record), std::end(record), records);
   }
   return count;

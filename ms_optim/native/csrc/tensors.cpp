@@ -50,7 +50,8 @@ Tensor Arguments::of_type(Size index, Type type, const char* complaint) const {
 
 const float* read_floats(const Tensor& tensor, Size offset, Size count, float* room) {
   if (tensor.type == Type::kFloat32) return tensor.floats() + offset;
-  for_halves(tensor, offset, count, [=](auto format, auto half, Size i) { room[i] = format.widen(half); });
+  for_halves(tensor, offset, count,
+             [=](auto format, auto half, Size i) { room[i] = format.widen(half); });
   return room;
 }
 
@@ -67,7 +68,8 @@ float* Weight::open(Size offset, Size count) const {
 void Weight::close(Size offset, Size count) const {
   if (!master) return;
   const float* exact = master + offset;
-  for_halves(values, offset, count, [=](auto format, auto& half, Size i) { half = format.narrow(exact[i]); });
+  for_halves(values, offset, count,
+             [=](auto format, auto& half, Size i) { half = format.narrow(exact[i]); });
 }
 
 float* Moment::open(Size offset, Size count, float* room) const {

@@ -21,7 +21,8 @@ struct Tensor {
   const Size* shape = nullptr;
 
   bool same_shape(const Tensor& other) const {
-    return size == other.size && (size == 1 || std::equal(shape, shape + rank, other.shape, other.shape + other.rank));
+    return size == other.size &&
+           (size == 1 || std::equal(shape, shape + rank, other.shape, other.shape + other.rank));
   }
   bool is_float() const { return type <= Type::kBfloat16; }
   float* floats() const { return static_cast<float*>(data); }

@@ -41,7 +41,8 @@ struct Symmetric {
 
 // Calls finish(i, j, sums) on the blocks of a patch of left · right, or on those with j <= i.
 template <class Finish>
-MSO_BF16 void multiply_patch(Panels left, Panels right, Patch patch, bool lower, const Finish& finish) {
+MSO_BF16 void multiply_patch(Panels left, Panels right, Patch patch, bool lower,
+                             const Finish& finish) {
   std::optional<Tiles> tiles;
   if (current_isa() == Isa::kAmx) tiles.emplace();
   const auto [rows, columns] = patch;
@@ -71,7 +72,10 @@ MSO_BF16 void multiply_patch(Panels left, Panels right, Patch patch, bool lower,
 class Tiled {
  public:
   Tiled(float* matrix, Shape shape)
-      : matrix_(matrix), shape_(shape), n_(ceil_div(shape.shorter(), kSide)), m_(ceil_div(shape.longer(), kSide)) {
+      : matrix_(matrix),
+        shape_(shape),
+        n_(ceil_div(shape.shorter(), kSide)),
+        m_(ceil_div(shape.longer(), kSide)) {
     // R lies where the caller's matrix did: that is read before R exists and written after it.
     r_ = {panels(n_, n_), panels(n_, n_)};
     used_ = std::max(used_, ceil_div(shape.size(), 16) * 16);
@@ -147,7 +151,8 @@ class Tiled {
   }
 
   MSO_BF16 void unpack(Size i, Size j, const Sums& sums) const {
-    const Range down = nth_range(i, kSide, shape_.shorter()), across = nth_range(j, kSide, shape_.longer());
+    const Range down = nth_range(i, kSide, shape_.shorter()),
+                across = nth_range(j, kSide, shape_.longer());
     const Size stride = shape_.columns;
     if (shape_.tall()) {
       return transpose(sums.at[0], kSide, down.size(), across.size(),
@@ -175,7 +180,8 @@ class Tiled {
   void lower_half(Panels left, Panels right, const Finish& finish) const {
     const Size groups = ceil_div(n_, kGroup);
     share(groups * groups, [&](Size index) {
-      const Patch patch{nth_range(groups - 1 - index / groups, kGroup, n_), nth_range(index % groups, kGroup, n_)};
+      const Patch patch{nth_range(groups - 1 - index / groups, kGroup, n_),
+                        nth_range(index % groups, kGroup, n_)};
       if (patch.columns.begin <= patch.rows.begin) multiply_patch(left, right, patch, true, finish);
     });
   }
@@ -202,7 +208,8 @@ class Tiled {
         const __m512 of_u = step.b + step.c * _mm512_load_ps(v_diagonal + column);
         for (int row = 0; row < kSide; ++row) {
           float* sum = &sums.at[row][column];
-          const __m512 most = _mm512_fmadd_ps(_mm512_set1_ps(u_diagonal[row]), widen(v_block, row, column), _mm512_load_ps(sum));
+          const __m512 most = _mm512_fmadd_ps(_mm512_set1_ps(u_diagonal[row]),
+                                              widen(v_block, row, column), _mm512_load_ps(sum));
           _mm512_store_ps(sum, _mm512_fmadd_ps(of_u, widen(u_block, row, column), step.c * most));
         }
       }
@@ -222,7 +229,8 @@ class Tiled {
         const __m512 diagonal = _mm512_set1_ps(q.diagonal[i * kSide + row]);
         for (int column = 0; column < kSide; column += 16) {
           float* sum = &sums.at[row][column];
-          _mm512_store_ps(sum, scale * _mm512_fmadd_ps(diagonal, widen(block, row, column), _mm512_load_ps(sum)));
+          _mm512_store_ps(sum, scale * _mm512_fmadd_ps(diagonal, widen(block, row, column),
+                                                       _mm512_load_ps(sum)));
         }
       }
       if (last) return unpack(i, j, sums);

@@ -12,7 +12,8 @@ namespace mso {
 
 #ifdef MSO_X86
 // Strides count numbers, not bytes.
-MSO_AVX512 inline void transpose_16x16(const void* from, Size from_stride, void* to, Size to_stride) {
+MSO_AVX512 inline void transpose_16x16(const void* from, Size from_stride, void* to,
+                                       Size to_stride) {
   const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
   const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
   __m512i rows[16], mixed[16];
@@ -32,7 +33,8 @@ MSO_AVX512 inline void transpose_16x16(const void* from, Size from_stride, void*
     for (int i = 0; i < 16; ++i) rows[i] = mixed[i];
   }
 #pragma GCC unroll 16
-  for (int i = 0; i < 16; ++i) _mm512_storeu_si512(static_cast<float*>(to) + i * to_stride, rows[i]);
+  for (int i = 0; i < 16; ++i)
+    _mm512_storeu_si512(static_cast<float*>(to) + i * to_stride, rows[i]);
 }
 #endif
 
@@ -42,7 +44,8 @@ inline void transpose(const float* from, Size from_stride, Size rows, Size colum
     for (Size left = 0; left < columns; left += 16) {
       const float* source = from + top * from_stride + left;
       float* target = to + left * to_stride + top;
-      const Size height = std::min<Size>(16, rows - top), width = std::min<Size>(16, columns - left);
+      const Size height = std::min<Size>(16, rows - top),
+                 width = std::min<Size>(16, columns - left);
 #ifdef MSO_X86
       if (height == 16 && width == 16 && current_isa() >= Isa::kAvx512) {
         transpose_16x16(source, from_stride, target, to_stride);

@@ -18,7 +18,9 @@ class CheckpointHook(PeriodicHook):
 
     PRIORITY = 70
 
-    def __init__(self, interval: int = 1, by_epoch: bool = True, keep_last: int | None = None) -> None:
+    def __init__(
+        self, interval: int = 1, by_epoch: bool = True, keep_last: int | None = None
+    ) -> None:
         super().__init__(interval, by_epoch)
         self.keep_last = None if keep_last is None else checks.integer("keep_last", keep_last)
         self.tags: list[str] = []

@@ -79,7 +79,9 @@ class TensorBoardHook(_Logger):
         try:
             from tensorboardX import SummaryWriter
         except ImportError:
-            raise ImportError("TensorBoardHook needs: pip install 'ms_optim[tensorboard]'") from None
+            raise ImportError(
+                "TensorBoardHook needs: pip install 'ms_optim[tensorboard]'"
+            ) from None
         self._open = SummaryWriter
         self._writer: Any = None
 

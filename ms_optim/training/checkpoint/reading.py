@@ -33,7 +33,9 @@ class Saved:
     def _open(self, directory: files.PathLike, tag: Any) -> None:
         if tag is None:
             if not (latest := Path(directory, LATEST)).is_file():
-                raise FileNotFoundError(f"no checkpoint in {str(directory)!r}: it has no {LATEST!r}")
+                raise FileNotFoundError(
+                    f"no checkpoint in {str(directory)!r}: it has no {LATEST!r}"
+                )
             tag = files.read_text(latest, "the file", 1 << 20).strip()
         self.folder = folder_of(directory, tag)
         if not (self.folder / MANIFEST).is_file():
@@ -120,7 +122,9 @@ def _is_exactly(part: dict[str, Any], item: Item) -> bool:
 def _overlap(part: dict[str, Any], item: Item) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
     """Where a saved part and this rank's shard meet, as an index into each: the shard's first."""
     here, there = [], []
-    for ours, size, theirs, length in zip(item.start, item.tensor.shape, part["start"], part["shape"]):
+    for ours, size, theirs, length in zip(
+        item.start, item.tensor.shape, part["start"], part["shape"]
+    ):
         begin, end = max(ours, theirs), min(ours + size, theirs + length)
         here.append(slice(begin - ours, end - ours))
         there.append(slice(begin - theirs, end - theirs))

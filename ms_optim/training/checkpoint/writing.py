@@ -79,7 +79,11 @@ def _write_data(folder: Path, prefix: str, items: Mapping[str, Item]) -> dict[st
             item = items[key]
             part = {"rank": rank(), "file": path.name, "start": item.start}
             parts = [{**part, "shape": list(item.tensor.shape)}]
-            report["tensors"][key] = {"dtype": item.dtype, "shape": item.whole_shape, "parts": parts}
+            report["tensors"][key] = {
+                "dtype": item.dtype,
+                "shape": item.whole_shape,
+                "parts": parts,
+            }
     files.sync_directory(folder)
     return report
 
@@ -101,7 +105,9 @@ def _by_file(items: Mapping[str, Item]) -> Iterator[list[str]]:
 def _commit(folder: Path, reports: list[dict[str, Any]], facts: Mapping[str, Any]) -> None:
     data_files = {name: about for report in reports for name, about in report["files"].items()}
     if missing := [name for name in data_files if not (folder / name).is_file()]:
-        raise OSError(f"rank 0 cannot see {missing[0]}; {str(folder)!r} must be shared by all ranks")
+        raise OSError(
+            f"rank 0 cannot see {missing[0]}; {str(folder)!r} must be shared by all ranks"
+        )
     tensors: dict[str, Any] = {}
     for report in reports:
         for key, about in report["tensors"].items():

@@ -1,0 +1,87 @@
+"""The kernels on NumPy arrays, without MindSpore. As a script: all of them, on odd shapes."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from ms_optim.accuracy import oracle, reference
+from ms_optim.native import INSTRUCTIONS, Library, words
+from ms_optim.newton_schulz.coefficients import resolve, with_restarts
+
+NONE = words.NONE
+SHAPES = [(1, 1), (1, 37), (33, 1), (97, 101), (65, 301), (333, 95), (64, 64), (40, 900)]
+
+
+def iteration(precision, name="jordan"):
+    return words.iteration(precision, with_restarts(resolve(name), precision))
+
+
+def orthogonalize(library, x, precision, name="jordan"):
+    result = np.empty_like(x)
+    library.call_on_arrays("mso_orthogonalize", words.encode(iteration(precision, name)), x, result)
+    return result
+
+
+def step(library, rule, weight, gradient, descriptor=NONE, rows=None):
+    """One step at a rate of 0.1, with AMSGrad and NorMuon; the moments are in a file if given."""
+    moments = [np.zeros(weight.shape, np.float32) for _ in range(4)]
+    neurons, (count, status, result) = np.zeros(len(weight), np.float32), np.zeros((3, 1), np.int32)
+    places = [(NONE if descriptor < 0 else n * weight.size, 3 + n) for n in range(3)]
+    matrix = (
+        rows or len(weight),
+        weight.shape[1],
+        1.0,
+        [(0, rows or len(weight), weight.shape[1])],
+        0,
+    )
+    entry = (words.RULES.index(rule), 1, 2, (NONE, 0.1), (NONE, 0.0), 6, *places, NONE, 7, [matrix])
+    adam = (NONE, 0.9), 0.999, 1e-8, True, True, True, False, False, 0.01, 10.0
+    muon = (NONE, 0.95), True, True, 0.9, iteration("float32")
+    plan = words.encode(8, 0, 9, descriptor, adam, muon, [entry])
+    library.call_on_arrays(
+        "mso_step", plan, weight, gradient, *moments, neurons, count, status, result
+    )
+    assert result[0] == 0
+
+
+def check_everything(library, shapes=SHAPES):
+    for shape in shapes:
+        x, start = np.random.default_rng(shape).standard_normal((2, *shape), np.float32)
+        for precision, name, bound in [
+            ("float32", "jordan", 1e-4),
+            ("bfloat16", "jordan", 3e-2),
+            ("bfloat16", "deepseek_v4", 3e-2),
+            ("mindformers", "jordan", 1e-1),
+        ]:
+            exact = oracle.orthogonalize(x, name)
+            error = np.linalg.norm(orthogonalize(library, x, precision, name) - exact)
+            assert error < bound * np.linalg.norm(exact), (
+                library.instructions,
+                shape,
+                precision,
+                name,
+            )
+        rms = max(shape) ** -0.5
+        for rule, kind, options in [
+            ("adam", reference.Adam, {"amsgrad": True}),
+            ("lamb", reference.Lamb, {}),
+            ("muon", reference.Muon, {"matched_adamw_rms": rms, "neuron_beta": 0.9}),
+        ]:
+            expected = kind(start, learning_rate=0.1, weight_decay=0, **options).step(x)
+            weight, half = start.copy(), start.astype(np.float16)
+            step(library, rule, weight, x)
+            np.testing.assert_allclose(weight, expected, atol=1e-5)
+            with tempfile.TemporaryFile() as file:
+                file.truncate(12 * x.size)
+                step(library, rule, half, x, file.fileno())
+            np.testing.assert_allclose(half, expected, atol=1e-2)
+
+
+if __name__ == "__main__":
+    modelled = Library(Path(sys.argv[1]))
+    modelled.use_threads(3)
+    for instructions in INSTRUCTIONS:
+        modelled.use_instructions(instructions)
+        check_everything(modelled)

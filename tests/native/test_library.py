@@ -1,0 +1,126 @@
+import os
+import shutil
+import subprocess
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ms_optim import AdamW, native
+from ms_optim.accuracy import oracle
+from ms_optim.native import kernel, machine
+from tests.msrun import run_python
+from tests.native import raw
+from tests.support import error, normal, parameters, with_spectrum
+
+
+@pytest.mark.parametrize("blas", machine.BLAS_KINDS)
+@pytest.mark.parametrize("instructions", native.INSTRUCTIONS)
+def test_each_instruction_set_and_blas_matches_the_references(library, instructions, blas):
+    if instructions not in library.supported:
+        pytest.skip(f"this processor lacks {instructions}")
+    library.use_instructions(instructions)
+    library.use_blas(blas)
+    raw.check_everything(library)
+
+
+def test_all_paths_pass_under_address_sanitizer_on_a_model_of_the_instructions(
+    library, tmp_path, monkeypatch
+):
+    if not shutil.which("g++") or "avx2" not in library.supported:
+        pytest.skip("needs g++, and a processor with AVX2")
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    if not all(map(os.path.isabs, runtimes)):
+        pytest.skip("g++ has no AddressSanitizer here")
+    flags = ["-std=c++17", "-O1", "-fPIC", "-pthread", "-fsanitize=address", "-Wno-psabi"]
+    model = ["-include", Path(__file__).with_name("instruction_model.h")]
+
+    def compile_one(source):
+        subprocess.run(["g++", *flags, *model, "-c", source], cwd=tmp_path, check=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(compile_one, (library.path.parent / "csrc").glob("*.cpp")))
+    subprocess.run(
+        ["g++", *flags, "-shared", *tmp_path.glob("*.o"), "-o", tmp_path / "model.so"], check=True
+    )
+    monkeypatch.setenv("LD_PRELOAD", " ".join(runtimes))
+    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
+    run_python(raw.__file__, tmp_path, tmp_path / "model.so")
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_large_matrix_repeats_bit_for_bit_in_a_small_workspace(library, threads, precision):
+    library.use_threads(threads)
+    x = normal((700, 330))
+    first, second = (raw.orthogonalize(library, x, precision) for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+    assert error(first, oracle.orthogonalize(x)) < (1e-5 if precision == "float32" else 1e-2)
+    assert 0 < library.workspace_bytes() <= 4 * x.nbytes
+
+
+def test_bfloat16_is_no_further_from_the_svd_than_pytorchs(library):
+    torch = pytest.importorskip("torch")
+    for x in (normal((64, 192)), with_spectrum(64, 192, np.arange(1, 65) ** -1.0)):
+        weight = torch.zeros(x.shape)
+        weight.grad = torch.tensor(x)
+        torch.optim.Muon([weight], lr=1.0).step()
+        exact = oracle.orthogonalize(x)
+        assert error(raw.orthogonalize(library, x, "bfloat16"), exact) < error(
+            -weight.numpy(), exact
+        )
+
+
+@pytest.mark.parametrize(
+    ("gradient", "rows", "message"),
+    [
+        (normal((6, 4)), None, "shape is not its weight's"),
+        (np.ones((4, 6)), None, "not a float"),
+        (normal((4, 6)), 5, "leaves its parameter"),
+    ],
+)
+def test_the_kernel_checks_before_it_writes(library, gradient, rows, message):
+    weight = normal((4, 6))
+    with pytest.raises(ValueError, match=message):
+        raw.step(library, "muon", weight, gradient, rows=rows)
+    np.testing.assert_array_equal(weight, normal((4, 6)))
+
+
+def test_without_the_library_auto_warns_once_and_native_raises(monkeypatch, tmp_path):
+    monkeypatch.setattr(native.library, "PATH", tmp_path / "absent.so")
+    monkeypatch.setattr(kernel, "load", native.load.__wrapped__)
+    kernel._warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [AdamW(parameters({"w": (2,)})).backend for _ in range(2)] == ["graph"] * 2
+    assert sum("was not built" in str(warning.message) for warning in caught) == 1
+    with pytest.raises(RuntimeError, match=r"backend='native' cannot be used.*not built"):
+        AdamW(parameters({"w": (2,)}), backend="native")
+
+
+def test_the_environment_forces_instructions_and_threads(library, monkeypatch):
+    monkeypatch.setenv("MS_OPTIM_ISA", "generic")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1,4")
+    forced = native.Library()
+    assert (forced.instructions, forced.threads) == ("generic", 1)
+    monkeypatch.setenv("MS_OPTIM_ISA", "sse9")
+    with pytest.raises(ValueError, match="MS_OPTIM_ISA"):
+        native.Library()
+
+
+def test_cpu_quotas_of_both_cgroup_versions_are_found(tmp_path):
+    for name, text in {
+        "proc/self/cgroup": "3:cpu,cpuacct:/old\n2:memory:/old\n0::/pod/box\n",
+        "sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_quota_us": "700000\n",
+        "sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_period_us": "100000\n",
+        "sys/fs/cgroup/pod/box/cpu.max": "max 100000\n",
+        "sys/fs/cgroup/pod/cpu.max": "250000 100000\n",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(machine.quotas(tmp_path)) == [7, 3]
