@@ -5,15 +5,18 @@ MindFormers (Huawei, Apache-2.0), commit 167a50dec. Nothing in it is random.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ms_optim.accuracy import reference
 
+_float32 = partial(np.array, dtype=np.float32)
+
 # fmt: off
 INITIAL_WEIGHTS = {
-    "fc1.weight": np.float32([
+    "fc1.weight": _float32([
         [0.72346634, 0.95608497, 0.4084163, 0.18627149,
          0.6942514, 0.39767185, 0.24918061, 0.4548748],
         [0.7203382, 0.19086994, 0.76286614, 0.87920564,
@@ -23,9 +26,9 @@ INITIAL_WEIGHTS = {
         [0.17985944, 0.05106374, 0.31064633, 0.4863033,
          0.848814, 0.5523157, 0.20295663, 0.7213356],
     ]),
-    "fc1.bias": np.float32([0.79708564, 0.13728078, 0.66322654, 0.88128525]),
-    "fc2.weight": np.float32([[0.8473515, 0.50923985, 0.42287776, 0.29769543]]),
-    "fc2.bias": np.float32([0.09996348]),
+    "fc1.bias": _float32([0.79708564, 0.13728078, 0.66322654, 0.88128525]),
+    "fc2.weight": _float32([[0.8473515, 0.50923985, 0.42287776, 0.29769543]]),
+    "fc2.bias": _float32([0.09996348]),
 }
 # fmt: on
 MUON_INDICES = (0, 2)

@@ -62,8 +62,8 @@ def triples(coefficients: Coefficients = "jordan", steps: int | None = None) -> 
 def round_to_bfloat16(x: ArrayLike) -> np.ndarray:
     """Round finite float32 values to the nearest bfloat16, ties to even, held as float32."""
     bits = np.asarray(x, np.float32).view(np.uint32).astype(np.uint64)
-    bits = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
-    return bits.astype(np.uint32).view(np.float32)
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
+    return nearest.astype(np.uint32).view(np.float32)
 
 
 def orthogonalize(

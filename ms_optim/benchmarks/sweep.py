@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 Curve = Sequence[Sequence[float]]  # steps, seconds and validation loss
 
@@ -29,7 +30,7 @@ def tune(loss_at: Callable[[float], float], start: float, budget: int) -> dict[f
 
 def steps_to_reach(curve: Curve, loss: float) -> float | None:
     """The step at which the curve, taken as straight between its points, first gets to `loss`."""
-    for (before, _, high), (after, _, low) in zip(curve, curve[1:]):
+    for (before, _, high), (after, _, low) in pairwise(curve):
         if low <= loss < high:
             return before + (after - before) * (high - loss) / (high - low)
     return None

@@ -122,7 +122,7 @@ def offload(section: Section) -> Offload:
 
 
 def swap(section: Section, network: nn.Cell) -> tuple[list[nn.Cell], SwapConfig]:
-    """The blocks, which the key `blocks` names as a list of Cells in `network`, and the settings."""
+    """The list of Cells that the key `blocks` names, and the settings."""
     numbers = ("warmup_step", "stable_step", "target_memory", "reduction_memory")
     section.allow(("blocks", "directory", *numbers))
     cells = {name: cell for name, cell in network.cells_and_names() if name}

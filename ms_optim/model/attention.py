@@ -1,4 +1,4 @@
-"""Declarations of attention layers: which rows belong to which head, and how QK-clip scales them."""
+"""Declared attention layers: which rows belong to which head, and how QK-clip scales them."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass

@@ -51,7 +51,7 @@ def probe(name: str, shape: Shape, split: Split, merge: Merge, *, trace: bool) -
     if not isinstance(merged, Tensor) or tuple(merged.shape) != shape:
         got = tuple(merged.shape) if isinstance(merged, Tensor) else type(merged).__name__
         raise ValueError(
-            f"{name}: the model's merge gives {got} for the pieces {shapes}; it must restore {shape}"
+            f"{name}: the model's merge gives {got} for the pieces {shapes}, not {shape}"
         )
     if not trace or not np.array_equal(merged.asnumpy(), marks):
         return Pieces(shapes, None)

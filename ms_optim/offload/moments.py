@@ -77,7 +77,7 @@ def place_moments(
 
 def _in_file(name: str, shape: tuple[int, ...], file: ScratchFile, start: int) -> Parameter:
     moment = Parameter(Tensor([0.0], ms.float32), name, requires_grad=False)
-    moment.__class__ = _subclass(type(moment))  # Parameter.__new__ ignores subclasses
+    moment.__class__ = _subclass(moment.__class__)  # Parameter.__new__ ignores subclasses
     moment.file, moment.start, moment._whole_shape = file, start, shape
     return moment
 

@@ -73,7 +73,7 @@ def file_system(directory: str) -> str:
 
 
 def _transfer(move: Callable[..., int], descriptor: int, array: np.ndarray, offset: int) -> None:
-    rest = memoryview(array.reshape(-1).view(np.uint8))
+    rest = array.reshape(-1).view(np.uint8).data
     while rest:
         count = move(descriptor, [rest], offset)
         if not count:  # the file has been cut short

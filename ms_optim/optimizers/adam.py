@@ -19,7 +19,10 @@ class MomentRule(nn.Cell):
         self.beta1, self.beta2 = arguments.betas(f"{prefix}betas", betas)
         self.eps = checks.number(f"{prefix}eps", eps, positive=True)
         self.bias_correction = checks.flag("bias_correction", bias_correction)
-        self.moments = {"adam_m": ("adam", "lamb"), "adam_v": ("adam", "lamb")}
+        self.moments: dict[str, tuple[str, ...]] = {
+            "adam_m": ("adam", "lamb"),
+            "adam_v": ("adam", "lamb"),
+        }
         self.decoupled, self.amsgrad, self.maximize = True, False, False
         self.eps_inside_sqrt, self.min_coeff, self.max_coeff = False, 0.0, 0.0
 

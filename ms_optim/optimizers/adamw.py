@@ -40,7 +40,7 @@ class AdamW(Adam):
         offload: Offload | None = None,
     ) -> None:
         if checks.flag("use_fused", use_fused):
-            vars(self).update(first_step=-1, _prefixes=FUSED_PREFIXES)  # before Cell.__init__
+            self.__dict__.update(first_step=-1, _prefixes=FUSED_PREFIXES)  # before Cell.__init__
         if checks.flag("swap", swap):
             if offload is not None and getattr(offload, "budget", None) != "all":
                 raise ValueError(f"swap=True means Offload('all'), but offload is {offload!r}")

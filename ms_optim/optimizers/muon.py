@@ -145,7 +145,7 @@ class Muon(PlannedOptimizer):
         self.muon_m = moments["muon_m"]
         self.moments1, self.moments2 = moments["adam_m"], moments["adam_v"]
         self.use_muon = tuple(entry.rule == "muon" for entry in entries)
-        vars(self)["model"] = model  # not as a child Cell, whose parameters would count as state
+        self.__dict__["model"] = model  # not as a child Cell, whose parameters would count as state
         self.clip = None
         if model is not None and qk_clip_threshold is not None:
             self.clip = QKClip(model, self._parameters, self.masters, float(qk_clip_threshold))
@@ -158,7 +158,7 @@ class Muon(PlannedOptimizer):
 
     @property
     def owners(self) -> dict[str, int]:
-        staged = self.update.staged
+        staged: Any = self.update.staged
         exchange = getattr(staged and staged.updates, "exchange", None)
         if exchange is None:
             return {}

@@ -58,7 +58,7 @@ class NativeUpdate(nn.Cell):
         writer = _Writer(entries, params, state, settings, staged)
         self.plan = Tensor(writer.plan(status, adam, muon))
         # Past Cell's registry, so that the status is not taken for state and saved.
-        vars(self).update(status=status, held=ParameterTuple(writer.held))
+        self.__dict__.update(status=status, held=ParameterTuple(writer.held))
         outputs = [(tuple(params[index].shape), ms.float32) for index in staged]
         self.kernel = Kernel("mso_step", [*outputs, ((1,), ms.int32)], mutates=True)
 

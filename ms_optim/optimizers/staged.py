@@ -60,14 +60,14 @@ class _Updates(nn.Cell):
         self, entries: Sequence[Entry], neurons: Sequence[Parameter], rule: Any, backend: str
     ) -> None:
         super().__init__(auto_prefix=False)
-        self.exchange = None
+        self.exchange: Any = None
         owned = entries
         if any(entry.layout.sharded for entry in entries):
             self.exchange = Exchange([e.layout for e in entries], [e.cost for e in entries])
             owned = [entries[position] for position in self.exchange.owned]
-        self.orthogonalize = _Orthogonalize(owned, rule, backend) if owned else None
+        self.orthogonalize: Any = _Orthogonalize(owned, rule, backend) if owned else None
         # Every rank evens the rows out, so that NorMuon's state does not depend on the owners.
-        self.even_out = _EvenOut(entries, neurons, rule) if neurons else None
+        self.even_out: Any = _EvenOut(entries, neurons, rule) if neurons else None
 
     def construct(self, directions: Tensors) -> Tensors:
         wholes, sent = directions, None
@@ -167,7 +167,7 @@ class _AutoParallel(nn.Cell):
         self.in_place = _Splitting([entries[i] for i in self.experts])
         self.scales = tuple(tuple(p.scale for p in entries[i].pieces) for i in self.experts)
         self.iteration = Iteration(rule.triples, rule.precision)
-        self.even_out = _EvenOut(entries, neurons, rule) if neurons else None
+        self.even_out: Any = _EvenOut(entries, neurons, rule) if neurons else None
         self.deferred_updates = _morph(self.local_updates)
         self.deferred_iteration = _morph(self.iteration.construct)
 

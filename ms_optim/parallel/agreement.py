@@ -29,8 +29,8 @@ def together(work: Callable[[], Any]) -> list[Any]:
     reports = [json.loads(item) for item in _from_all(data, longest)]
     for rank, report in enumerate(reports):
         if "error" in report:
-            kind = _KINDS.get(report["kind"], RuntimeError)
-            raise error or kind(f"on rank {rank}: {report['error']}")
+            same: type[Exception] = _KINDS.get(report["kind"]) or RuntimeError
+            raise error or same(f"on rank {rank}: {report['error']}")
     return [report["result"] for report in reports]
 
 

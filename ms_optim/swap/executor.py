@@ -41,7 +41,7 @@ class Executor(nn.Cell):
             for number, (block, choice) in enumerate(zip(blocks, choices))
             if choice != KEEP
         ]
-        vars(self)["_detours"] = detours
+        self.__dict__["_detours"] = detours
         self.live = ParameterTuple(p for _, detour in detours for p in detour.live)
         self.shadows = ParameterTuple(p for _, detour in detours for p in detour.shadows)
         self.restores = len(self.live) > 0

@@ -103,7 +103,7 @@ class SwapManager:
         try:
             with self._executor.rerouted():
                 yield
-                self._step.loss.asnumpy()  # type: ignore[union-attr]
+                self._step.loss.asnumpy()  # waits for the graph
         except RuntimeError as error:
             if code := library.take_file_error():
                 self._step.discard_micro_batches()

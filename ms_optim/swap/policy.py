@@ -53,7 +53,7 @@ def search(blocks: Sequence[BlockProfile], room: float, slack: float = 1) -> tup
         picks.append(len(_CHOICES) - 1 - (options[::-1] >= options.max(0) - 1e-9).argmax(0))
         best = options.max(0)
     choices, left = [], _UNITS
-    for pick, size in zip(reversed(picks), reversed(sizes)):
+    for pick, held in zip(reversed(picks), reversed(sizes)):
         choices.append(_CHOICES[pick[left]])
-        left -= size[pick[left]]
+        left -= held[pick[left]]
     return tuple(reversed(choices))

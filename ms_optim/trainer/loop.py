@@ -118,7 +118,7 @@ class Trainer:
         self.hooks = sorted([*self.hooks, hook], key=priority)
 
     def register_optimizers_hook(self) -> None:
-        """Add the hooks of the optimizer, mixed precision and the schedule, where none was given."""
+        """Add the hooks of the optimizer, mixed precision and the schedule, unless given."""
         self._add_default(OptimizerHook, True)
         self._add_default(MixedPrecisionHook, self.use_fp16)
         self._add_default(LrSchedulerHook, self.lr_scheduler is not None)
@@ -165,7 +165,7 @@ class Trainer:
             self.epoch, self.inner_iter, self.iter = self._next
 
     def train_step(self, model: nn.Cell, batch: Any) -> dict[Any, Any]:
-        """Inside an iteration, forward and backward. Outside, a float32 forward that changes nothing."""
+        """Forward and backward; outside an iteration, a float32 forward that changes nothing."""
         if model is not self.model:
             raise ValueError("train_step takes the trainer's own model, trainer.model")
         if self._in_iteration:

@@ -82,7 +82,7 @@ class TrainStep:
         self.objective = Objective(network, _check_loss_keys(loss_keys))
         self.global_steps = 0
         self.pending = 0
-        self.loss: Tensor | None = None
+        self.loss: Tensor = None
         self._log_every = None if log_every is None else checks.integer("log_every", log_every)
         self._by_epoch = checks.choice("schedule_by", schedule_by, ("update", "epoch")) == "epoch"
 
@@ -260,7 +260,8 @@ class TrainStep:
     @property
     def compiled(self) -> list[nn.Cell]:
         """The Cells that have been compiled from the present `gradients`."""
-        return [cell for cell in (*self._wholes, self._backward) if cell.compile_cache]
+        cells: list[Any] = [*self._wholes, self._backward]
+        return [cell for cell in cells if cell.compile_cache]
 
     def _new_sums(self) -> list[Parameter]:
         return [

@@ -113,13 +113,30 @@ def deepseek():
     )
 
     config = DeepseekV3Config(
-        **dict(vocab_size=64, hidden_size=HIDDEN, intermediate_size=40, seq_length=16),
-        **dict(num_hidden_layers=2, first_k_dense_replace=1, num_nextn_predict_layers=0),
-        **dict(num_attention_heads=HEADS, num_key_value_heads=HEADS, kv_lora_rank=LATENT),
-        **dict(q_lora_rank=20, qk_rope_head_dim=ROTARY, qk_nope_head_dim=PLAIN, v_head_dim=VALUE),
-        **dict(n_routed_experts=EXPERTS, moe_intermediate_size=INNER, num_experts_per_tok=2),
-        **dict(n_group=1, topk_group=1, track_max_attention_logit=True, mla_qkv_concat=False),
-        **dict(params_dtype="float32", moe_grouped_gemm=True, use_flash_attention=True),
+        vocab_size=64,
+        hidden_size=HIDDEN,
+        intermediate_size=40,
+        seq_length=16,
+        num_hidden_layers=2,
+        first_k_dense_replace=1,
+        num_nextn_predict_layers=0,
+        num_attention_heads=HEADS,
+        num_key_value_heads=HEADS,
+        kv_lora_rank=LATENT,
+        q_lora_rank=20,
+        qk_rope_head_dim=ROTARY,
+        qk_nope_head_dim=PLAIN,
+        v_head_dim=VALUE,
+        n_routed_experts=EXPERTS,
+        moe_intermediate_size=INNER,
+        num_experts_per_tok=2,
+        n_group=1,
+        topk_group=1,
+        track_max_attention_logit=True,
+        mla_qkv_concat=False,
+        params_dtype="float32",
+        moe_grouped_gemm=True,
+        use_flash_attention=True,
     )
     model = TrainingDeepseekV3ForCausalLM(config)
     for index, param in enumerate(model.get_parameters()):
@@ -185,7 +202,10 @@ def muon_state_goes_both_ways():
     model = deepseek()
     params = model.trainable_params()
     # Its Muon can be built on one CPU only without groups, and cannot step there.
-    with mock.patch.object(muon, "create_group"), mock.patch.object(muon, "get_rank", lambda: 0):
+    with (
+        mock.patch.object(muon, "create_group"),
+        mock.patch.object(muon, "get_rank", return_value=0),
+    ):
         theirs = muon.Muon(params, model=model)
     mine = build_optim({"type": "Muon"}, default_args={"params": params, "model": model})
     index = mine.use_muon.index(True)

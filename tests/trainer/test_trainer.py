@@ -217,7 +217,8 @@ def test_everything_can_come_from_the_file(tmp_path, library):
           "max_epochs": "2", "dataloader": {"batch_size_per_gpu": 5}, "offload": {"budget": "all"},
           "optimizer": {"type": "AdamW", "lr": 0.5,
                         "options": {"cumulative_iters": 2, "grad_clip": {"max_norm": "2"}}},
-          "lr_scheduler": {"type": "MultiStepLR", "milestones": [1], "options": {"by_epoch": false}},
+          "lr_scheduler": {"type": "MultiStepLR", "milestones": [1],
+                           "options": {"by_epoch": false}},
           "hooks": [{"type": "CheckpointHook", "interval": 3, "by_epoch": false}]}}"""
     )
     arguments = {"cfg_file": tmp_path / "configuration.json", "work_dir": tmp_path}

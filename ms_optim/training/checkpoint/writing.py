@@ -89,7 +89,8 @@ def _write_data(folder: Path, prefix: str, items: Mapping[str, Item]) -> dict[st
 
 
 def _by_file(items: Mapping[str, Item]) -> Iterator[list[str]]:
-    keys, filled = [], 0
+    keys: list[str] = []
+    filled = 0
     for key, item in items.items():
         if item.own or rank() == (item.layout.replicas[0] if item.layout else 0):
             size = math.prod(item.tensor.shape)
