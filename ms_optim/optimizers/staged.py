@@ -89,8 +89,8 @@ class _Splitting(nn.Cell):
         super().__init__(auto_prefix=False)
         self.positions = tuple(range(len(entries)))
         self.names = tuple(entry.name for entry in entries)
-        self.splits = tuple(entry.split for entry in entries)
-        self.merges = tuple(entry.merge for entry in entries)
+        self.splits: Any = tuple(entry.split for entry in entries)
+        self.merges: Any = tuple(entry.merge for entry in entries)
         self.shapes = tuple(tuple(piece.shape for piece in entry.pieces) for entry in entries)
         self.batches = tuple(tuple(piece.batch for piece in entry.pieces) for entry in entries)
 

@@ -172,7 +172,7 @@ def _start(item: Item) -> Any:
 
 def _set(target: Tensor, values: np.ndarray) -> None:
     kind = np.float32 if target.dtype == ms.bfloat16 else str(target.dtype).lower()
-    tensor = Tensor(np.asarray(values, kind, order="C"))
+    tensor = Tensor(np.array(values, kind, order="C"))
     if target.dtype == ms.bfloat16:
         tensor = tensor.astype(ms.bfloat16)
     if isinstance(target, Parameter):
