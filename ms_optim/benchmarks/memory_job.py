@@ -1,8 +1,8 @@
-"""One process of the memory benchmark: `python -m ms_optim.benchmarks.memory_job JOB.json`."""
+"""One process of the memory benchmark. For each line of input it takes a step, and reports."""
 
 import json
 import sys
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import mindspore as ms
@@ -41,7 +41,7 @@ class Residual(nn.Cell):
         return (x * x).mean()
 
 
-def run(job: dict[str, Any]) -> dict[str, Any]:
+def steps(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     ms.set_context(mode=ms.GRAPH_MODE)
     ms.set_seed(0)
     random, size, rows = np.random.default_rng(0), job["size"], job["rows"]
@@ -56,25 +56,23 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
     cached = psutil.virtual_memory().cached
     offload = Offload("all", job["directory"]) if job.get("offload") else None
     step = TrainStep(network, AdamW(network.trainable_params(), 1e-4, offload=offload))
-    choices = None
     if "swap" in job:
         config = SwapConfig(1, 2, directory=job["directory"], **job["swap"])
         SwapManager(step, network.blocks, config, automatic=True)
-    # The first step compiles, and so does the second if the policy changes.
-    times = [seconds(lambda: step(*batch).asnumpy()) for _ in range(2 + job["steps"])]
-    if step.swap_manager:
-        chosen = step.swap_manager.choices
-        choices = ", ".join(f"{chosen.count(choice)} {choice}" for choice in dict.fromkeys(chosen))
-    return {
-        "peak": peak_resident(),
-        "seconds": float(np.median(times[2:])),
-        "page_cache": max(psutil.virtual_memory().cached - cached, 0),
-        "state": 8 * sum(param.size for param in network.trainable_params()),
-        "loss": float(step.loss),
-        "choices": choices,
-    }
+    while True:
+        taken = seconds(lambda: step(*batch).asnumpy())
+        chosen = step.swap_manager.choices if step.swap_manager else ()
+        yield {
+            "peak": peak_resident(),
+            "seconds": taken,
+            "page_cache": max(psutil.virtual_memory().cached - cached, 0),
+            "state": 8 * sum(param.size for param in network.trainable_params()),
+            "loss": float(step.loss),
+            "choices": ", ".join(f"{chosen.count(c)} {c}" for c in dict.fromkeys(chosen)),
+        }
 
 
 if __name__ == "__main__":
-    path = Path(sys.argv[1])
-    path.write_text(json.dumps(run(json.loads(path.read_text()))))
+    results = steps(json.loads(sys.argv[1]))
+    for _ in sys.stdin:
+        print(json.dumps(next(results)), flush=True)

@@ -153,9 +153,10 @@ def _draw(path: str, found: dict[str, Any], target: float) -> None:
             for panel, x in ((by_step, steps.mean(1)), (by_time, seconds.mean(1))):
                 panel.plot(x, losses.mean(1), label=name)
                 panel.fill_between(x, losses.min(1), losses.max(1), alpha=0.2)
-            by_rate.semilogx(*zip(*study["sweep"]), "o-")
+            rates, finals = zip(*study["sweep"])
+            by_rate.plot(np.log2(rates), finals, "o-")
         for panel, label in ((by_step, "step"), (by_time, "seconds")):
             panel.axhline(target, color="grey", linestyle="--")
             panel.set(xlabel=label, ylabel="validation loss, nats per byte")
-        by_rate.set(xlabel="peak rate", ylabel="final loss, seed 0")
+        by_rate.set(xlabel="log₂ of the peak rate", ylabel="final loss, seed 0")
         by_step.legend()

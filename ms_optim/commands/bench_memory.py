@@ -2,13 +2,11 @@
 
 import argparse
 import json
+import select
 import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -24,12 +22,12 @@ _SIZES: dict[str, dict[str, tuple[dict[str, int], int]]] = {
         "gpt": ({"width": 768, "layers": 8, "heads": 12, "context": 64}, 4),
     },
     "reduction": {
-        "residual": ({"width": 64, "inner": 256, "layers": 12}, 65536),
-        "gpt": ({"width": 64, "layers": 12, "heads": 4, "context": 64}, 224),
+        "residual": ({"width": 64, "inner": 256, "layers": 15}, 65536),
+        "gpt": ({"width": 64, "layers": 8, "heads": 4, "context": 256}, 56),
     },
     "target": {
         "residual": ({"width": 64, "inner": 64, "layers": 32}, 65536),
-        "gpt": ({"width": 32, "layers": 32, "heads": 1, "context": 32}, 3072),
+        "gpt": ({"width": 32, "layers": 24, "heads": 1, "context": 16}, 7168),
     },
 }
 _CAP = 1300 * MIB
@@ -39,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     jobs, models = (*_SIZES, "cap"), ("residual", "gpt")
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs, help="what to measure")
     parser.add_argument("--models", nargs="+", choices=models, default=models, help="on what")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps of each process")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps of each process")
     parser.add_argument("--scratch", help="a directory on the disk to measure")
     timing.add_json_argument(parser)
 
@@ -51,9 +49,7 @@ def run(args: argparse.Namespace) -> int:
         for model in args.models:
             size, rows = _SIZES["reduction" if job == "cap" else job][model]
             base = {"model": model, "size": size, "rows": rows, "steps": args.steps}
-            runs = results[f"{job}, {model}"] = dict(
-                _runs(job, {**base, "directory": args.scratch})
-            )
+            runs = results[f"{job}, {model}"] = _runs(job, {**base, "directory": args.scratch})
             print(f"{job}, {model}: {_verdict(job, *runs.values())}")
             for label, found in runs.items():
                 print(f"  {label}: {_line(found)}", flush=True)
@@ -61,46 +57,64 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _runs(job: str, base: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    if job == "offload":
-        yield "plain", _process(base)
-        yield "offloaded", _process({**base, "offload": True})
-    elif job == "reduction":
-        yield "plain", _process(base)
-        yield "managed", _process({**base, "swap": {"reduction_memory": 600 * MIB}})
-    elif job == "target":
-        yield "all recomputed", (recomputed := _process({**base, "recompute": True}))
-        yield (
-            "managed",
-            _process({**base, "swap": {"target_memory": recomputed["peak"] - 250 * MIB}}),
-        )
-    else:
-        yield "plain", _process(base, _CAP)
-        yield "managed", _process({**base, "offload": True, "swap": {"target_memory": _CAP}}, _CAP)
+def _runs(job: str, base: dict[str, Any]) -> dict[str, Any]:
+    """Both processes stay alive and take turns, so that they meet the same noise."""
+    cap = _CAP if job == "cap" else None
+    with _Process({**base, "recompute": job == "target"}, cap) as before:
+        managed = {
+            "offload": {"offload": True},
+            "reduction": {"swap": {"reduction_memory": 600 * MIB}},
+            "target": {"swap": {"target_memory": before.latest.get("peak", 0) - 250 * MIB}},
+            "cap": {"offload": True, "swap": {"target_memory": _CAP}},
+        }[job]
+        with _Process({**base, **managed}, cap) as after:
+            for _ in range(base["steps"]):
+                before.step()
+                after.step()
+            label = "all recomputed" if job == "target" else "plain"
+            return {label: before.result(), "managed": after.result()}
 
 
-def _process(job: dict[str, Any], cap: int | None = None) -> Any:
-    """The job's results, or None if its resident memory passed `cap` and it was killed."""
-    with tempfile.TemporaryDirectory() as folder:
-        path, log = Path(folder, "job.json"), Path(folder, "log")
-        path.write_text(json.dumps(job))
-        command = [sys.executable, "-m", "ms_optim.benchmarks.memory_job", str(path)]
-        with log.open("w") as output:
-            child = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
-        try:
-            while cap and child.poll() is None:
-                with suppress(psutil.NoSuchProcess):
-                    if child.memory_info().rss > cap:
-                        return None
-                time.sleep(0.02)
-            if child.wait():
-                raise OSError(f"a benchmark process failed: {log.read_text()[-1500:]}")
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
-            child.wait()
-        found = json.loads(path.read_text())
-    return None if cap and found["peak"] > cap else found
+class _Process:
+    """A job, past the two steps that compile. Above `cap` resident bytes it is killed."""
+
+    def __init__(self, job: dict[str, Any], cap: int | None) -> None:
+        self.job, self.cap, self.killed = job, cap, False
+        self.latest: dict[str, Any] = {}
+        self.times: list[float] = []
+
+    def __enter__(self) -> "_Process":
+        command = [sys.executable, "-m", "ms_optim.benchmarks.memory_job", json.dumps(self.job)]
+        self.child = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self.step()
+        self.step()
+        self.times.clear()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self.child.kill()
+        self.child.communicate()
+
+    def step(self) -> None:
+        if not self.killed:
+            self.child.stdin.write(b"\n")
+        while not self.killed:
+            if select.select([self.child.stdout], [], [], 0.02 if self.cap else None)[0]:
+                if not (line := self.child.stdout.readline()):
+                    raise OSError("a benchmark process failed; its message is above")
+                if line.startswith(b"{"):
+                    self.latest = json.loads(line)
+                    self.times.append(self.latest["seconds"])
+                    return
+            elif self.child.memory_info().rss > self.cap:
+                self.child.kill()
+                self.killed = True
+
+    def result(self) -> Any:
+        if self.killed or (self.cap and self.latest["peak"] > self.cap):
+            return None
+        return {**self.latest, "seconds": median(self.times)}
 
 
 def _verdict(job: str, before: Any, after: Any) -> str:

@@ -2,6 +2,7 @@
 
 It has pre-norm blocks, learned positions and no biases. It uses ReLU because GELU's gradient takes
 gigabytes on CPU, and spells out RMS normalisation because LayerNorm's gradient is 3 times slower.
+It avoids broadcasting in arithmetic, for which each CPU operator keeps 16 bytes per element.
 """
 
 import mindspore as ms
@@ -19,6 +20,12 @@ def _linear(inputs: int, outputs: int) -> nn.Dense:
     return nn.Dense(inputs, outputs, weight_init="zeros", has_bias=False)
 
 
+def _swap_middle(x: Tensor) -> Tensor:
+    if x.shape[1] == 1 or x.shape[2] == 1:  # with one head, nothing has to move
+        return x.reshape(x.shape[0], x.shape[2], x.shape[1], x.shape[3])
+    return x.transpose(0, 2, 1, 3)
+
+
 class RMSNorm(nn.Cell):
     """Scale each row to a root mean square of 1, in float32, and then by a learned gain."""
 
@@ -28,8 +35,9 @@ class RMSNorm(nn.Cell):
 
     def construct(self, x: Tensor) -> Tensor:
         rows = x.astype(ms.float32)
-        rows = rows * ops.rsqrt((rows * rows).mean(-1, keep_dims=True) + 1e-5)
-        return (rows * self.gain).astype(x.dtype)
+        factors = ops.rsqrt((rows * rows).mean(-1, keep_dims=True) + 1e-5)
+        rows = rows * ops.tile(factors, (1, x.shape[1]))
+        return (rows * ops.tile(self.gain.reshape(1, -1), (x.shape[0], 1))).astype(x.dtype)
 
 
 class Attention(nn.Cell):
@@ -43,19 +51,22 @@ class Attention(nn.Cell):
         self.key = _linear(config.width, config.width)
         self.value = _linear(config.width, config.width)
         self.projection = _linear(config.width, config.width)
-        self.mask = Tensor(np.triu(np.full((self.context, self.context), _MASKED, np.float32), 1))
+        self.mask = Tensor(
+            np.triu(np.full((self.context, self.context), _MASKED, np.float32), 1).ravel()
+        )
         self.dot_rows = ops.BatchMatMul(transpose_b=True)
         self.max_logits = MaxLogits(config.heads) if config.records_logits else nn.Identity()
 
     def construct(self, x: Tensor) -> Tensor:
         query = self._by_head(self.query(x) * self.head_width**-0.5)
         logits = self.dot_rows(query, self._by_head(self.key(x)))
-        weights = ops.softmax(self.max_logits(logits + self.mask.astype(logits.dtype)), -1)
+        masked = ops.BiasAdd()(logits.reshape(-1, self.context**2), self.mask.astype(logits.dtype))
+        weights = ops.softmax(self.max_logits(masked.reshape(logits.shape)), -1)
         mixed = ops.bmm(weights, self._by_head(self.value(x)))
-        return self.projection(mixed.transpose(0, 2, 1, 3).reshape(x.shape))
+        return self.projection(_swap_middle(mixed).reshape(x.shape))
 
     def _by_head(self, x: Tensor) -> Tensor:
-        return x.reshape(-1, self.context, self.heads, self.head_width).transpose(0, 2, 1, 3)
+        return _swap_middle(x.reshape(-1, self.context, self.heads, self.head_width))
 
 
 class Block(nn.Cell):

@@ -175,8 +175,11 @@ class SwapManager:
         elif reduction is not None:
             # Here it is safe to underestimate. The leanest plan, too, holds one block's inside.
             held = [b.held(KEEP) if math.isfinite(b.inner_bytes) else b.input_bytes for b in blocks]
-            most = sum(held) - max(held)
-            room, slack = (most - reduction - _MARGIN if reduction else 2 * sum(held) + 1), 1.0
+            most = max(sum(held) - max(held), 0)
+            room, slack = (
+                (most - reduction - _MARGIN if reduction else 2 * sum(map(abs, held)) + 1),
+                1.0,
+            )
             if reduction > most:
                 warnings.warn(
                     f"reduction_memory of {reduction / MIB:.0f} MiB cannot be met for certain; the "

@@ -17,7 +17,8 @@ class BlockProfile:
 
     Attributes:
         input_bytes: Its input, which swapping moves and recomputing keeps.
-        inner_bytes: What its backward pass needs besides; infinite if that is not known.
+        inner_bytes: What its backward pass needs besides, less what recomputing it takes.
+            Infinite if that is not known.
         compute_seconds: Its forward pass.
         transfer_seconds: Writing its input and reading it back.
     """
@@ -44,7 +45,9 @@ def search(blocks: Sequence[BlockProfile], room: float, slack: float = 1) -> tup
         return (SWAP,) * len(blocks)
     best, picks, sizes = np.zeros(_UNITS + 1), [], []
     for block in blocks:
-        units = [min(block.held(choice, slack) / room * _UNITS, _UNITS + 1) for choice in _CHOICES]
+        units = [
+            np.clip(block.held(choice, slack) / room * _UNITS, 0, _UNITS + 1) for choice in _CHOICES
+        ]
         sizes.append([math.ceil(amount) for amount in units])
         options = np.full((len(_CHOICES), _UNITS + 1), -np.inf)
         for row, size, choice in zip(options, sizes[-1], _CHOICES):

@@ -1,7 +1,7 @@
 """Measuring each block while the leanest plan runs."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 from typing import Any
@@ -13,6 +13,9 @@ from mindspore.train import anf_ir_pb2
 from .policy import BlockProfile
 
 _VIEWS = ("Reshape", "Depend", "MakeTuple", "Load")
+# On CPU, each of these keeps two int64 indices per element if it broadcasts. Transpose keeps one.
+_BROADCASTING = ("Add", "Sub", "Mul", "RealDiv", "Div", "Maximum", "Minimum", "Pow")
+_INDEX_BYTES = 8
 _HALVES = (anf_ir_pb2.DT_FLOAT16, anf_ir_pb2.DT_BFLOAT16)
 
 
@@ -37,13 +40,18 @@ def profile(count: int, slots: np.ndarray, inner: Sequence[float]) -> list[Block
 def inner_bytes(compiled: nn.Cell) -> list[float]:
     """For each swapped call in a compiled step, what its gradients read of its recomputation.
 
-    In the graph's order, a call's recomputation follows the second read of its token.
+    In the graph's order, a call's recomputation follows the second read of its token. The indices
+    that its operators keep are taken off, since a block that is kept has no such operators.
     """
     model = anf_ir_pb2.ModelProto()
     model.ParseFromString(compiled.get_func_graph_proto())
     nodes = {node.name: node for node in model.graph.node}
     calls: dict[str, set[str]] = {}  # by token: the recomputed tensors that gradients read
     recomputed: dict[str, str] = {}  # the token that each recomputed tensor belongs to
+    sizes = {node.name: _size(node.output_type) for node in model.graph.node}
+    sizes |= {param.name: _size(param.type) for param in model.graph.parameters}
+    sizes |= {const.key: math.prod(const.value.tensor_val.dims) for const in model.graph.const_vals}
+    indices: Counter[str] = Counter()
     token = None
     for node in model.graph.node:
         if node.op_type == "Custom" and node.scope.startswith("recompute_"):
@@ -52,11 +60,19 @@ def inner_bytes(compiled: nn.Cell) -> list[float]:
             calls.setdefault(read, set())
         elif token and node.scope.startswith("recompute_"):
             recomputed[node.name] = token
+            operands = (sizes.get(edge.name, 1) for edge in node.input)
+            if node.op_type in _BROADCASTING and any(1 < n < sizes[node.name] for n in operands):
+                indices[token] += 2 * _INDEX_BYTES * sizes[node.name]
+            elif node.op_type == "Transpose":
+                indices[token] += _INDEX_BYTES * sizes[node.name]
         elif node.scope.startswith("Gradients"):
             for name in (n for edge in node.input for n in _origins(nodes, edge.name)):
                 if name in recomputed:
                     calls[recomputed[name]].add(name)
-    return [float(sum(_bytes(nodes[name]) for name in names)) for names in calls.values()]
+    return [
+        float(sum(_bytes(nodes[name]) for name in names) - indices[call])
+        for call, names in calls.items()
+    ]
 
 
 def _origins(nodes: dict[str, Any], name: str) -> list[str]:
@@ -68,8 +84,10 @@ def _origins(nodes: dict[str, Any], name: str) -> list[str]:
     return [origin for edge in edges for origin in _origins(nodes, edge.name)]
 
 
+def _size(kind: Any) -> int:
+    return int(math.prod(dim.size for dim in kind.tensor_type.shape.dim))
+
+
 def _bytes(node: Any) -> int:
-    tensor = node.output_type.tensor_type
-    return math.prod(dim.size for dim in tensor.shape.dim) * (
-        2 if tensor.elem_type in _HALVES else 4
-    )
+    halved = node.output_type.tensor_type.elem_type in _HALVES
+    return _size(node.output_type) * (2 if halved else 4)

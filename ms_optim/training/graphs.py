@@ -6,6 +6,7 @@ Their tensors come as separate arguments: passing one tuple costs more than line
 from typing import Any
 
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore.graph.api import _cell_graph_executor
 
 from ..optimizers.subset import widen
 from .buffers import Buffers
@@ -70,6 +71,12 @@ class Whole(nn.Cell):
         results = self.first_half(first, *inputs)
         loss = ops.depend(results[0], self.update(results[3:]))
         return (loss, results[1], results[2]) if self.with_outputs else (loss, False, False)
+
+
+def release(cell: nn.Cell) -> None:
+    """Free what a Cell's compiled operators hold. That can be gigabytes, and outlives the Cell."""
+    _cell_graph_executor.del_net_res(cell, cell.compile_cache)
+    cell.compile_cache.clear()
 
 
 def _add(total: Parameter, grad: Tensor) -> Tensor:

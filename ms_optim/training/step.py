@@ -247,6 +247,8 @@ class TrainStep:
     def gradients(self, cell: nn.Cell) -> None:
         if not isinstance(cell, nn.Cell):
             raise TypeError(f"gradients must be a Cell, but got {cell!r}")
+        for old in self.compiled if hasattr(self, "_backward") else ():
+            graphs.release(old)
         self._backward = graphs.Backward(cell, self._scaler, self._buffers, self._sums)
         self._wholes = [graphs.Whole(self._backward, self._update, flag) for flag in (False, True)]
 
