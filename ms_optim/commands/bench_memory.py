@@ -61,13 +61,13 @@ def _runs(job: str, base: dict[str, Any]) -> dict[str, Any]:
     """Both processes stay alive and take turns, so that they meet the same noise."""
     cap = _CAP if job == "cap" else None
     with _Process({**base, "recompute": job == "target"}, cap) as before:
-        managed = {
+        options: dict[str, dict[str, Any]] = {
             "offload": {"offload": True},
             "reduction": {"swap": {"reduction_memory": 600 * MIB}},
             "target": {"swap": {"target_memory": before.latest.get("peak", 0) - 250 * MIB}},
             "cap": {"offload": True, "swap": {"target_memory": _CAP}},
-        }[job]
-        with _Process({**base, **managed}, cap) as after:
+        }
+        with _Process({**base, **options[job]}, cap) as after:
             for _ in range(base["steps"]):
                 before.step()
                 after.step()
