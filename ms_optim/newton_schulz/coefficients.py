@@ -81,7 +81,10 @@ def with_restarts(triples: Sequence[Triple], precision: str) -> tuple[Step, ...]
         starts = _stretches(triples[::-1], _FLOAT32_GROWTH, 3)
         ends = {len(triples) - start for start in starts}
     else:
-        ends = {*_stretches(triples, _BFLOAT16_GROWTH, 2), len(triples)}
+        # Five steps as 2, 1, 2: on power-law spectra, the other orders can double the error.
+        first = [*_stretches(triples, _BFLOAT16_GROWTH, 2), len(triples)][1]
+        later = _stretches(triples[first:][::-1], _BFLOAT16_GROWTH, 2)
+        ends = {first, *(len(triples) - start for start in later)}
     return tuple((*triple, index + 1 in ends) for index, triple in enumerate(triples))
 
 

@@ -34,6 +34,7 @@ def test_restarts_are_never_far_apart_and_end_the_iteration(name, steps, precisi
 
 def test_jordans_five_steps_restart_after_the_second():
     assert [step[3] for step in with_restarts(resolve("jordan"), "float32")] == [0, 1, 0, 0, 1]
+    assert [step[3] for step in with_restarts(resolve("jordan"), "bfloat16")] == [0, 1, 1, 0, 1]
 
 
 @pytest.mark.parametrize(
