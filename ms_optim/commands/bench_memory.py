@@ -89,6 +89,7 @@ class _Process:
         self.step()
         self.step()
         self.times.clear()
+        self.page_cache = self.latest.get("page_cache")  # later it would hold the other process's
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -114,7 +115,7 @@ class _Process:
     def result(self) -> Any:
         if self.killed or (self.cap and self.latest["peak"] > self.cap):
             return None
-        return {**self.latest, "seconds": median(self.times)}
+        return {**self.latest, "seconds": median(self.times), "page_cache": self.page_cache}
 
 
 def _verdict(job: str, before: Any, after: Any) -> str:
