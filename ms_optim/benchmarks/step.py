@@ -86,7 +86,7 @@ def measure(shapes: Sequence[Shape], names: Sequence[str], rounds: int) -> dict[
     grads = [random.standard_normal(shape, np.float32) for shape in shapes]
     calls = {name: contender(name, grads)[0] for name in names}
     flops, workspace = {}, {}
-    for name in ("float32", "bfloat16"):
+    for name in {"float32", "bfloat16"} & set(names):
         library.release_workspace()
         library.take_flops()
         calls[name]()

@@ -23,6 +23,7 @@ _PEERS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parts = (*WORKLOADS, "errors", "growth")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="what to measure")
+    parser.add_argument("--only", nargs="+", help="the contenders to time, by their printed names")
     parser.add_argument("--rounds", type=int, default=7, help="turns of each contender")
     parser.add_argument("--plot", help="draw the speed-ups to this file")
     timing.add_json_argument(parser)
@@ -48,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         names.remove("torch muon")
         print("no bfloat16 instructions: torch.optim.Muon would be emulating, so it is not timed")
+    names = [checks.choice("contender", name, names) for name in args.only or names]
     results.update(peak_flops=peaks, workloads={})
     print("peak product rate:", ", ".join(f"{k} {v / 1e9:.0f} GFLOP/s" for k, v in peaks.items()))
     for name in (name for name in WORKLOADS if name in args.parts):
