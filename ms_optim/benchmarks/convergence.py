@@ -13,6 +13,7 @@ from ms_optim.lm.config import GPTConfig
 from ms_optim.lm.gpt import GPT
 from ms_optim.lm.run import VALIDATION_BATCHES, build_optimizer
 from ms_optim.lm.text import Corpus
+from ms_optim.optimizers.state import overwrite
 from ms_optim.training import TrainStep
 
 _POINTS = 10
@@ -43,13 +44,13 @@ class Runner:
             *(s.parameter for s in self.optimizer.state_slots()),
             self.optimizer.global_step,
         ):
-            state.set_data(Tensor(np.zeros(state.shape), state.dtype))
+            overwrite(state, Tensor(np.zeros_like(state.asnumpy())))
         warmup, spent = max(steps // 20, 1), 0.0
         curve = [(0, 0.0, self._validate())]
         for done, batch in enumerate(self.corpus.training_batches(steps, self.batch_size, seed), 1):
             start = time.perf_counter()
             share = min(done / warmup, (steps + 1 - done) / (steps + 1 - warmup))
-            self.optimizer.learning_rate.set_data(Tensor(rate * share, ms.float32))
+            overwrite(self.optimizer.learning_rate, Tensor(rate * share, ms.float32))
             self.step(*batch).asnumpy()
             spent += time.perf_counter() - start
             if done * _POINTS // steps > (done - 1) * _POINTS // steps:

@@ -9,6 +9,7 @@ from mindspore import Tensor
 
 from ..optimizers.adamw import FUSED_PREFIXES
 from ..optimizers.base import PlannedOptimizer
+from ..optimizers.state import overwrite
 from ..optimizers.subset import widen
 
 _OTHER_PREFIX = {**FUSED_PREFIXES, **{fused: plain for plain, fused in FUSED_PREFIXES.items()}}
@@ -49,6 +50,6 @@ def load_state(optimizer: PlannedOptimizer, state: Any) -> None:
         raise ValueError("the saved state lacks global_step, as one number")
     updates = int(state["global_step"].asnumpy().item()) + fused
     for target, saved in found:
-        target.set_data(Tensor(widen(saved).asnumpy().copy()))
-    optimizer.global_step.set_data(Tensor([updates + optimizer.first_step], ms.int32))
+        overwrite(target, Tensor(widen(saved).asnumpy().copy()))
+    overwrite(optimizer.global_step, Tensor([updates + optimizer.first_step], ms.int32))
     optimizer.state_was_replaced()

@@ -18,7 +18,7 @@ from .graph_update import GraphUpdate
 from .native_update import NativeUpdate
 from .plan import Entry
 from .settings import Settings
-from .state import State, StateSlot
+from .state import State, StateSlot, overwrite
 
 _check_in_graph = ops.constexpr(arguments.gradients, reuse_result=False, check=False)
 
@@ -148,7 +148,7 @@ class PlannedOptimizer(nn.Optimizer):
     def state_was_replaced(self) -> None:
         """Say that all state has been loaded anew, so that steps may go on after a file failed."""
         if self._state.file is not None:
-            self.update.status.set_data(Tensor([0], ms.int32))
+            overwrite(self.update.status, Tensor([0], ms.int32))
 
     def summary(self) -> str:
         """A table of what each parameter gets, and why."""

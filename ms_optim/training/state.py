@@ -9,6 +9,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from ..model.routing import MAX_LOGITS
+from ..optimizers.state import overwrite
 from ..optimizers.subset import widen
 from ..parallel import ShardLayout
 from ..parallel.agreement import together
@@ -89,7 +90,7 @@ class StepState:
         if self._ours:
             for weight, master in zip(self._optimizer.parameters, self._optimizer.masters):
                 if master is not weight and not with_optimizer:
-                    master.set_data(widen(weight))
+                    overwrite(master, widen(weight))
             self._optimizer.state_was_replaced()
 
     def _check(self, saved: Saved, items: dict[str, Item], with_optimizer: bool) -> None:
@@ -175,7 +176,4 @@ def _set(target: Tensor, values: np.ndarray) -> None:
     tensor = Tensor(np.array(values, kind, order="C"))
     if target.dtype == ms.bfloat16:
         tensor = tensor.astype(ms.bfloat16)
-    if isinstance(target, Parameter):
-        target.set_data(tensor)
-    else:
-        target.assign_value(tensor)
+    overwrite(target, tensor)

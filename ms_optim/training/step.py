@@ -15,6 +15,7 @@ from mindspore import Parameter, ParameterTuple, Tensor, nn
 
 from .. import checks
 from ..files import PathLike
+from ..optimizers.state import overwrite
 from ..parallel import ShardLayout, rank, world_size
 from . import checkpoint, graphs, replicas
 from .buffers import Buffers
@@ -160,7 +161,7 @@ class TrainStep:
         """Say which epoch, from 0, this is. Only a schedule with `schedule_by="epoch"` cares."""
         epoch = checks.integer("epoch", epoch, minimum=0)
         if self._by_epoch:
-            self._rate.position.set_data(Tensor(epoch, ms.int32))
+            overwrite(self._rate.position, Tensor(epoch, ms.int32))
 
     def save_checkpoint(
         self, directory: PathLike, tag: str | int | None = None, client_state: Any = None
@@ -211,7 +212,7 @@ class TrainStep:
     def discard_micro_batches(self) -> None:
         """Forget the gradients that have accumulated since the last update."""
         for total in self._sums:
-            total.set_data(Tensor(np.zeros(total.shape, np.float32)))
+            overwrite(total, Tensor(np.zeros(total.shape, np.float32)))
         self._held, self.pending = (), 0
 
     @property

@@ -196,3 +196,16 @@ def test_a_tag_cannot_lead_outside(trained, tmp_path, tag):
         with pytest.raises(ValueError, match="tag"):
             method(tmp_path / "inside", tag)
     assert [path.name for path in tmp_path.iterdir()] == ["inside"]
+
+
+def test_loading_into_a_step_that_has_run_goes_back_exactly(tmp_path, backend):
+    step = plain(Muon, backend=backend)
+    step(*batch(0))
+    step.save_checkpoint(tmp_path)
+    ends = []
+    for _ in range(2):
+        for index in (1, 2):
+            step(*batch(index))
+        ends.append(everything(step))
+        step.load_checkpoint(tmp_path)
+    assert_same_bits(*ends)
