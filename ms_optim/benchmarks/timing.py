@@ -47,6 +47,7 @@ def describe_machine() -> dict[str, Any]:
         "has": list(library.supported),
         "uses": library.instructions,
         "blas": library.blas,
+        "panels": library.panels and library.instructions != "generic",
         "threads": library.threads,
         "mindspore": version("mindspore"),
     }

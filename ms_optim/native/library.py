@@ -38,6 +38,7 @@ class Library:
         supported: The `INSTRUCTIONS` that this processor has.
         instructions: Those in use.
         blas: The BLAS in use, "onednn" or "openblas".
+        panels: Whether AVX2 and AVX-512 use our own float32 products where a shape suits them.
         threads: The number of threads.
     """
 
@@ -49,13 +50,15 @@ class Library:
             raise Unavailable(f"its library does not load: {error}") from None
         self._c.mso_message.restype = ctypes.c_char_p
         self._c.mso_workspace.restype = self._c.mso_take_work.restype = ctypes.c_int64
-        if self._c.mso_version() != words.VERSION:
+        if self._c.mso_version() != words.VERSION or not hasattr(self._c, "mso_use_panels"):
             raise Unavailable("its library was built from other sources; install ms_optim again")
         self.supported = tuple(
             name for index, name in enumerate(INSTRUCTIONS) if self._c.mso_supports(index)
         )
         self.use_threads(machine.thread_count())
+        self.use_panels(False)
         self._choose_blas()
+        self.use_panels(not os.environ.get("MS_OPTIM_BLAS"))
         self._choose_instructions()
 
     def use_threads(self, count: int) -> None:
@@ -71,6 +74,10 @@ class Library:
         sgemm = machine.find_sgemm(checks.choice("BLAS (MS_OPTIM_BLAS)", kind, machine.BLAS_KINDS))
         self._check(self._c.mso_use_blas(machine.BLAS_KINDS.index(kind), sgemm))
         self.blas = kind
+
+    def use_panels(self, allowed: bool) -> None:
+        self._check(self._c.mso_use_panels(checks.flag("allowed", allowed)))
+        self.panels = allowed
 
     def workspace_bytes(self) -> int:
         """The most memory that one thread keeps between steps."""
@@ -134,7 +141,7 @@ class Library:
             if name == "avx512_bf16" and "AuthenticAMD" not in machine.cpu_info("vendor_id"):
                 continue
             self.use_instructions(name)
-            if self._error("bfloat16") < 2e-2:
+            if self._error("float32") < 1e-5 and self._error("bfloat16") < 2e-2:
                 return
             warnings.warn(f"ms_optim does not use {name}: it failed its self-check", stacklevel=2)
 

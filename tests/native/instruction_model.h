@@ -1,4 +1,4 @@
-// A software model of the AVX-512, AVX512-BF16 and AMX instructions that the kernels use, written
+// A software model of the vector and tile instructions that the kernels use, written
 // from their documented behaviour. Built with `-include` of this file, those kernels run on any
 // x86-64 processor with AVX2, and AddressSanitizer sees every access that they make.
 #pragma once
@@ -14,16 +14,22 @@
 #define MSO_BF16
 #define __builtin_cpu_supports(feature) (feature[3] == '5' || __builtin_cpu_supports(feature))
 
+typedef float __m256 __attribute__((vector_size(32), may_alias, aligned(4)));
 typedef float __m512 __attribute__((vector_size(64), may_alias, aligned(4)));
 typedef std::uint32_t __m512i __attribute__((vector_size(64), may_alias, aligned(4)));
 typedef std::uint16_t __m256i __attribute__((vector_size(32), may_alias, aligned(2)));
 typedef std::uint16_t Halves __attribute__((vector_size(64)));
 
 template <class Pointer>
-Pointer on_a_line(Pointer address) {
-  if (reinterpret_cast<std::uintptr_t>(address) % 64) std::abort();
+Pointer on_a_line(Pointer address, int bytes = 64) {
+  if (reinterpret_cast<std::uintptr_t>(address) % bytes) std::abort();
   return address;
 }
+
+#define _mm256_load_ps(from) (*(const __m256*)on_a_line(from, 32))
+#define _mm256_store_ps(to, value) (*(__m256*)on_a_line(to, 32) = (value))
+#define _mm256_set1_ps(value) (__m256{} + (value))
+#define _mm256_fmadd_ps(a, b, c) ((a) * (b) + (c))
 
 #define _mm512_loadu_ps(from) (*(const __m512*)(from))
 #define _mm512_loadu_si512(from) (*(const __m512i*)(from))

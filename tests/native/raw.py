@@ -12,6 +12,7 @@ from ms_optim.newton_schulz.coefficients import resolve, with_restarts
 
 NONE = words.NONE
 SHAPES = [(1, 1), (1, 37), (33, 1), (97, 101), (65, 301), (333, 95), (64, 64), (40, 900)]
+SHAPES += [(200, 215)]  # more than one band of panels each way
 
 
 def iteration(precision, name="jordan"):

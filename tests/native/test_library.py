@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ms_optim import AdamW, native
 from ms_optim.accuracy import oracle
@@ -16,13 +18,15 @@ from tests.native import raw
 from tests.support import error, normal, parameters, with_spectrum
 
 
-@pytest.mark.parametrize("blas", machine.BLAS_KINDS)
+@pytest.mark.parametrize("products", [*machine.BLAS_KINDS, "panels"])
 @pytest.mark.parametrize("instructions", native.INSTRUCTIONS)
-def test_each_instruction_set_and_blas_matches_the_references(library, instructions, blas):
+def test_each_instruction_set_and_blas_matches_the_references(library, instructions, products):
     if instructions not in library.supported:
         pytest.skip(f"this processor lacks {instructions}")
     library.use_instructions(instructions)
-    library.use_blas(blas)
+    library.use_panels(products == "panels")
+    if products != "panels":
+        library.use_blas(products)
     raw.check_everything(library)
 
 
@@ -62,6 +66,30 @@ def test_a_large_matrix_repeats_bit_for_bit_in_a_small_workspace(library, thread
     np.testing.assert_array_equal(first, second)
     assert error(first, oracle.orthogonalize(x)) < (1e-5 if precision == "float32" else 1e-2)
     assert 0 < library.workspace_bytes() <= 4 * x.nbytes
+
+
+@given(st.integers(1, 420), st.integers(1, 420), st.integers(1, 5))
+def test_any_shape_matches_the_svd_in_a_small_workspace(library, rows, columns, threads):
+    library.use_threads(threads)
+    raw.orthogonalize(library, np.full((420, 420), np.nan, np.float32), "float32")  # stale padding
+    x = normal((rows, columns))
+    assert error(raw.orthogonalize(library, x, "float32"), oracle.orthogonalize(x)) < 2e-5
+    library.release_workspace()
+    raw.orthogonalize(library, x, "float32")
+    assert library.workspace_bytes() <= 4 * x.nbytes
+
+
+def test_panels_skip_the_upper_triangle_and_ignore_the_number_of_threads(library):
+    if library.instructions == "generic" or not library.panels:
+        pytest.skip("needs AVX2")
+    x, results = normal((512, 512)), []
+    for threads in (1, 2, 7):
+        library.use_threads(threads)
+        library.take_flops()
+        results.append(raw.orthogonalize(library, x, "float32"))
+        # A step is two half products and a whole one; blocks on the diagonal are done whole.
+        assert 1 < library.take_flops() / (5 * 4 * 512**3) < 1.035
+    np.testing.assert_array_equal(results[1:], [results[0]] * 2)
 
 
 def test_bfloat16_is_no_further_from_the_svd_than_pytorchs(library):
@@ -106,8 +134,10 @@ def test_without_the_library_auto_warns_once_and_native_raises(monkeypatch, tmp_
 def test_the_environment_forces_instructions_and_threads(library, monkeypatch):
     monkeypatch.setenv("MS_OPTIM_ISA", "generic")
     monkeypatch.setenv("OMP_NUM_THREADS", "1,4")
+    monkeypatch.setenv("MS_OPTIM_BLAS", "openblas")
     forced = native.Library()
     assert (forced.instructions, forced.threads) == ("generic", 1)
+    assert (forced.blas, forced.panels) == ("openblas", False)
     monkeypatch.setenv("MS_OPTIM_ISA", "sse9")
     with pytest.raises(ValueError, match="MS_OPTIM_ISA"):
         native.Library()

@@ -3,7 +3,9 @@
 #include <atomic>
 #include <cstdio>
 
+#include "blas.h"
 #include "operators.h"
+#include "panels.h"
 #include "plan.h"
 #include "pool.h"
 
@@ -60,6 +62,10 @@ MSO_EXPORT int mso_use_instructions(int isa) {
 
 MSO_EXPORT int mso_use_blas(int kind, void* sgemm) {
   return guarded([&] { use_blas(static_cast<Blas>(kind), sgemm); });
+}
+
+MSO_EXPORT int mso_use_panels(int allowed) {
+  return guarded([&] { use_panels(allowed); });
 }
 
 MSO_EXPORT int mso_use_threads(int count) {

@@ -5,6 +5,7 @@
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 #define MSO_X86 1
 #define MSO_AVX512_FEATURES "avx512f,avx512bw,avx512vl,avx512dq"
+#define MSO_AVX2 __attribute__((target("avx2,fma")))
 #ifndef MSO_AVX512  // the tests' software model of these instructions defines it as nothing
 #define MSO_AVX512 __attribute__((target(MSO_AVX512_FEATURES)))
 #endif
@@ -26,7 +27,7 @@ MSO_AVX512 __attribute__((flatten)) auto with_avx512(const Loop& loop) {
 }
 
 template <class Loop>
-__attribute__((target("avx2"), flatten)) auto with_avx2(const Loop& loop) {
+MSO_AVX2 __attribute__((flatten)) auto with_avx2(const Loop& loop) {
   return loop();
 }
 #endif

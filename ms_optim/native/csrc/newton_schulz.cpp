@@ -3,21 +3,24 @@
 #include <cmath>
 
 #include "numbers.h"
+#include "panels.h"
 #include "pool.h"
+#include "products.h"
 #include "tensors.h"
 #include "tiles.h"
 
 namespace mso {
 namespace {
 
-// Replaces each entry of a patch of `out` by change(entry, its place in `out`).
+// Replaces each entry of a part of `out` by change(entry, its place in `out`).
 template <class Change>
-void change_patch(float* out, Size stride, Patch patch, Change change) {
+void change_part(float* out, Part part, Change change) {
+  if (part.columns == part.stride) part.columns *= part.rows, part.rows = 1;
   vectorized([=] {
-    for (Size row = patch.rows.begin; row < patch.rows.end; ++row) {
-      const Size end = row * stride + patch.columns.end;
+    for (Size row = 0; row < part.rows; ++row) {
+      const Size begin = part.offset + row * part.stride;
 #pragma omp simd
-      for (Size i = row * stride + patch.columns.begin; i < end; ++i) out[i] = change(out[i], i);
+      for (Size i = begin; i < begin + part.columns; ++i) out[i] = change(out[i], i);
     }
   });
 }
@@ -25,81 +28,77 @@ void change_patch(float* out, Size stride, Patch patch, Change change) {
 template <class Change>
 void change_all(float* x, Size count, Change change) {
   parallel_for(ceil_div(count, kChunk), [&](Size index) {
-    change_patch(x, 0, {{0, 1}, nth_range(index, kChunk, count)}, change);
+    const Range chunk = nth_range(index, kChunk, count);
+    change_part(x, {chunk.begin, 1, chunk.size(), 0, false}, change);
   });
 }
 
 constexpr auto kRound = [](float value, Size) { return round_to_bfloat16(value); };
 
-void gram(const float* x, Shape shape, float scale, float* out, const Finish& finish) {
-  const Operand wide{x, shape.columns, shape.tall()};
-  multiply_symmetric(shape.shorter(), shape.longer(), scale, wide, wide.t(), out, finish);
+// Rounds all but the diagonal, if it is to round at all, and adds a number to the diagonal.
+void settle(float* out, Part part, bool rounds, float added) {
+  if (!part.on_diagonal) return rounds ? change_part(out, part, kRound) : void();
+  for (Size row = 0; row < part.rows; ++row) {
+    const Size begin = part.offset + row * part.stride;
+    const float diagonal = out[begin + row] + added;
+    if (rounds) change_part(out, {begin, 1, part.columns, 0, false}, kRound);
+    out[begin + row] = diagonal;
+  }
 }
 
-// out = scale · Q · X for a wide X, and scale · X · Qᵀ for a tall one.
-void transform(Operand q, const float* x, Shape shape, float scale, float* out,
-               const Finish& finish) {
-  const Operand matrix{x, shape.columns};
-  multiply(shape.rows, shape.columns, shape.shorter(), scale, shape.tall() ? matrix : q,
-           shape.tall() ? q.t() : matrix, out, finish);
-}
+// The workspace holds X, the next X, Q, and for the Gram form a spare. R and Z lie in the next X:
+// they are done with before that is written.
+struct Layout {
+  Layout(const Products& products, Shape shape)
+      : small(products.small()),
+        count(shape.suits_gram_form() ? 2 : 1),
+        large(std::max(products.large(), count * small)) {}
+  Size floats() const { return 2 * large + count * small; }
+  Size small, count, large;
+};
 
 // In float32. For bfloat16 it rounds what the tiles would: all but the small matrices' diagonals.
-float* iterate(float* x, Shape shape, float scale, const Iteration& iteration) {
-  const Size n = shape.shorter();
+float* iterate(const Products& products, float* x, Shape shape, float scale,
+               const Iteration& iteration) {
   const bool rounds = iteration.precision == Precision::kBfloat16;
-  float* next = x + shape.size();
-  float *r = next + shape.size(), *q = r + n * n, *z = nullptr, *spare = nullptr;
-  if (shape.suits_gram_form()) z = q + n * n, spare = z + n * n;
+  const Layout layout(products, shape);
+  float *next = x + layout.large, *q = next + layout.large, *spare = q + layout.small;
 
-  const auto settle = [&](float* out, Patch patch, float on_diagonal) {
-    const Range diagonal = patch.rows.begin == patch.columns.begin ? patch.rows : Range{0, 0};
-    if (rounds) {
-      for (Size i = patch.rows.begin; i < patch.rows.end; ++i) {
-        const float kept = out[i * n + (diagonal.size() ? i : patch.columns.begin)];
-        change_patch(out, n, {{i, i + 1}, patch.columns}, kRound);
-        if (diagonal.size()) out[i * n + i] = kept;
-      }
-    }
-    for (Size i = diagonal.begin; i < diagonal.end; ++i) out[i * n + i] += on_diagonal;
-  };
   const auto product = [&](const float* a, const float* b, float* out) {
-    multiply_symmetric(n, n, 1, {a, n}, {b, n}, out, [&](Patch patch) { settle(out, patch, 0); });
+    products.symmetric(a, b, out, [&](Part part) { settle(out, part, rounds, 0); });
   };
-  const auto polynomial = [&](Step step, float* out) {
-    multiply_symmetric(n, n, 1, {r, n}, {r, n}, out, [&](Patch patch) {
-      change_patch(out, n, patch,
-                   [=](float square, Size i) { return step.b * r[i] + step.c * square; });
-      settle(out, patch, step.a);
+  const auto polynomial = [&](Step step, const float* r, float* out) {
+    products.symmetric(r, r, out, [&](Part part) {
+      change_part(out, part, [=](float square, Size i) { return step.b * r[i] + step.c * square; });
+      settle(out, part, rounds, step.a);
     });
   };
 
   if (rounds) change_all(x, shape.size(), kRound);
+  products.pack(x, next);
   bool fresh = true;
   for (const Step& step : iteration.steps) {
-    if (fresh) {
-      gram(x, shape, scale * scale, r, [&](Patch patch) { settle(r, patch, 0); });
-      polynomial(step, q);
-    } else {
-      polynomial(step, z);
+    float *r = next, *z = fresh ? q : next + layout.small;
+    if (fresh) products.gram(x, scale * scale, r, [&](Part part) { settle(r, part, rounds, 0); });
+    polynomial(step, r, z);
+    if (!fresh) {
       product(z, q, spare);
       std::swap(q, spare);
     }
-    const float* latest = fresh ? q : z;
     fresh = step.restart || !shape.suits_gram_form();
     if (!fresh) {
-      product(latest, r, spare);
-      product(spare, latest, r);
+      product(z, r, spare);
+      product(spare, z, r);
       continue;
     }
     const bool feeds_a_product = rounds && &step != &iteration.steps.back();
-    // Q is symmetric, and the BLAS is quickest with no operand transposed.
-    transform({q, n, shape.tall()}, x, shape, scale, next, [&](Patch patch) {
-      if (feeds_a_product) change_patch(next, shape.columns, patch, kRound);
+    products.transform(q, x, scale, next, [&](Part part) {
+      if (feeds_a_product) change_part(next, part, kRound);
     });
     std::swap(x, next);
     scale = 1;
   }
+  products.unpack(x, next);
   return x;
 }
 
@@ -122,16 +121,17 @@ float* iterate_as_mindformers(float* x, Shape shape, const Iteration& iteration)
   const float norm = round(round(std::sqrt(round(squares))) + 1e-7f);
   change_all(x, size, [=](float value, Size) { return round(value / norm); });
 
+  const BlasProducts products(shape);
   for (const Step step : iteration.steps) {
-    gram(x, shape, 1, a, [&](Patch patch) { change_patch(a, n, patch, kRound); });
+    products.gram(x, 1, a, [&](Part part) { change_part(a, part, kRound); });
     change_all(next, n * n, [=](float, Size i) { return round(step.c * a[i]); });
-    multiply(n, n, n, 1, {next, n}, {a, n}, b, [&](Patch patch) {
-      change_patch(b, n, patch, [=](float square, Size i) {
+    products.general(next, a, b, [&](Part part) {
+      change_part(b, part, [=](float square, Size i) {
         return round(round(step.b * a[i]) + round(square));
       });
     });
-    transform({b, n}, x, shape, 1, next, [&](Patch patch) {
-      change_patch(next, shape.columns, patch, [=](float product, Size i) {
+    products.transform(Operand{b, n}, x, 1, next, [&](Part part) {
+      change_part(next, part, [=](float product, Size i) {
         return round(round(step.a * x[i]) + round(product));
       });
     });
@@ -140,18 +140,32 @@ float* iterate_as_mindformers(float* x, Shape shape, const Iteration& iteration)
   return x;
 }
 
+// Thin matrices would be mostly padding, so they go to the BLAS.
+constexpr Size kMostWorkspace = 4;
+
 bool uses_tiles(Shape shape, const Iteration& iteration) {
-  // Thin matrices would be mostly padding.
   return iteration.precision == Precision::kBfloat16 && current_isa() >= Isa::kAvx512Bf16 &&
-         tile_workspace(shape) <= 4 * shape.size();
+         tile_workspace(shape) <= kMostWorkspace * shape.size();
+}
+
+bool uses_panels(Shape shape) {
+  return has_panels() &&
+         Layout(PanelProducts(shape), shape).floats() <= kMostWorkspace * shape.size();
+}
+
+Size workspace_floats(Shape shape, const Iteration& iteration) {
+  if (iteration.precision == Precision::kMindFormers) {
+    return 2 * (shape.size() + shape.shorter() * shape.shorter());
+  }
+  if (uses_tiles(shape, iteration)) return tile_workspace(shape);
+  if (uses_panels(shape)) return Layout(PanelProducts(shape), shape).floats();
+  return Layout(BlasProducts(shape), shape).floats();
 }
 
 }  // namespace
 
 float* reserve_matrix(Shape shape, const Iteration& iteration) {
-  if (uses_tiles(shape, iteration)) return workspace().floats(tile_workspace(shape));
-  const Size small = shape.shorter() * shape.shorter();
-  return workspace().floats(2 * shape.size() + (shape.suits_gram_form() ? 4 : 2) * small);
+  return workspace().floats(workspace_floats(shape, iteration));
 }
 
 float* orthogonalize(float* x, Shape shape, double norm, const Iteration& iteration) {
@@ -169,7 +183,8 @@ float* orthogonalize(float* x, Shape shape, double norm, const Iteration& iterat
   }
   const float scale = std::isfinite(norm) ? 1 / norm : NAN;
   if (uses_tiles(shape, iteration)) return iterate_on_tiles(x, shape, scale, iteration);
-  return iterate(x, shape, scale, iteration);
+  if (uses_panels(shape)) return iterate(PanelProducts(shape), x, shape, scale, iteration);
+  return iterate(BlasProducts(shape), x, shape, scale, iteration);
 }
 
 }  // namespace mso

@@ -2,14 +2,12 @@
 //
 // With X wide, a step is X <- Z·X, where Z = a·I + b·R + c·R² and R = X·Xᵀ. The Gram form takes
 // several steps on the small matrices alone, by R <- Z·R·Z and Q <- Z·Q, and then X <- Q·X once.
-// The standard form is the Gram form with a restart after every step. A tall X stays as it lies in
-// memory, and only the products' operands change places.
+// The standard form is the Gram form with a restart after every step.
 #pragma once
 
 #include <vector>
 
-#include "blas.h"
-#include "products.h"
+#include "matrices.h"
 
 namespace mso {
 
@@ -24,17 +22,6 @@ struct Step {
 struct Iteration {
   Precision precision;
   std::vector<Step> steps;
-};
-
-struct Shape {
-  Size rows, columns;
-
-  Size size() const { return rows * columns; }
-  Size shorter() const { return std::min(rows, columns); }
-  Size longer() const { return std::max(rows, columns); }
-  bool tall() const { return rows > columns; }
-  // Nearer to square it saves little, and its four small matrices would be the larger part.
-  bool suits_gram_form() const { return longer() >= 2 * shorter(); }
 };
 
 // Where the caller puts the row-major matrix, before it calls `orthogonalize`.

@@ -1,6 +1,5 @@
 #include "products.h"
 
-#include <atomic>
 #include <vector>
 
 #include "pool.h"
@@ -11,12 +10,8 @@ namespace {
 
 // A smaller triangle is computed as a square: the BLAS would lose more than the half saves.
 constexpr Size kSmallestTriangle = 96;
-// Below this many multiplications, waking another thread costs more than it gives.
-constexpr Size kSmallestTask = 1 << 24;
 // The BLAS packs its operands anew for each patch, which narrow patches cannot repay.
 constexpr Size kNarrowestPatch = 128;
-
-std::atomic<Size> work{0};
 
 Size area(Patch patch) { return patch.rows.size() * patch.columns.size(); }
 
@@ -49,7 +44,7 @@ Size share_of(Size total, Size depth) {
 }
 
 void compute(std::vector<Patch>& patches, Size depth, float scale, Operand a, Operand b, float* out,
-             Size stride, const Finish& finish) {
+             Size stride, const std::function<void(Patch)>& finish) {
   Size total = 0;
   for (Patch patch : patches) total += area(patch) * depth;
   count_work(2 * total);
@@ -57,7 +52,7 @@ void compute(std::vector<Patch>& patches, Size depth, float scale, Operand a, Op
     const auto [rows, columns] = patches[index];
     gemm(rows.size(), columns.size(), depth, scale, a.from_row(rows.begin),
          b.from_column(columns.begin), out + rows.begin * stride + columns.begin, stride);
-    if (finish) finish(patches[index]);
+    finish(patches[index]);
   };
   if (total <= kSmallestTask) {
     for (std::size_t index = 0; index < patches.size(); ++index) one(index);
@@ -68,13 +63,19 @@ void compute(std::vector<Patch>& patches, Size depth, float scale, Operand a, Op
   parallel_for(patches.size(), one);
 }
 
-}  // namespace
+Part part_of(Patch patch, Size stride, bool symmetric) {
+  const auto [rows, columns] = patch;
+  return {rows.begin * stride + columns.begin, rows.size(), columns.size(), stride,
+          symmetric && rows.begin == columns.begin};
+}
 
-void multiply(Size rows, Size columns, Size depth, float scale, Operand a, Operand b, float* out,
+// out = scale · a · b
+void multiply(Shape shape, Size depth, float scale, Operand a, Operand b, float* out,
               const Finish& finish) {
   std::vector<Patch> patches;
-  cut_rectangle({{0, rows}, {0, columns}}, share_of(rows * columns, depth), patches);
-  compute(patches, depth, scale, a, b, out, columns, finish);
+  cut_rectangle({{0, shape.rows}, {0, shape.columns}}, share_of(shape.size(), depth), patches);
+  compute(patches, depth, scale, a, b, out, shape.columns,
+          [&](Patch patch) { finish(part_of(patch, shape.columns, false)); });
 }
 
 void multiply_symmetric(Size size, Size depth, float scale, Operand a, Operand b, float* out,
@@ -82,15 +83,42 @@ void multiply_symmetric(Size size, Size depth, float scale, Operand a, Operand b
   std::vector<Patch> patches;
   cut_triangle({0, size}, share_of(size * size / 2, depth), patches);
   compute(patches, depth, scale, a, b, out, size, [&](Patch patch) {
-    if (finish) finish(patch);
-    const auto [rows, columns] = patch;
-    if (rows.begin == columns.begin) return;
-    transpose(out + rows.begin * size + columns.begin, size, rows.size(), columns.size(),
-              out + columns.begin * size + rows.begin, size);
+    const Part part = part_of(patch, size, true);
+    finish(part);
+    if (part.on_diagonal) return;
+    transpose(out + part.offset, size, part.rows, part.columns,
+              out + patch.columns.begin * size + patch.rows.begin, size);
   });
 }
 
-void count_work(Size operations) { work.fetch_add(operations, std::memory_order_relaxed); }
-Size take_work() { return work.exchange(0); }
+}  // namespace
+
+void BlasProducts::gram(const float* x, float scale, float* out, const Finish& finish) const {
+  const Operand wide{x, shape_.columns, shape_.tall()};
+  multiply_symmetric(n_, shape_.longer(), scale, wide, wide.t(), out, finish);
+}
+
+void BlasProducts::symmetric(const float* a, const float* b, float* out,
+                             const Finish& finish) const {
+  multiply_symmetric(n_, n_, 1, {a, n_}, {b, n_}, out, finish);
+}
+
+void BlasProducts::general(const float* a, const float* b, float* out, const Finish& finish) const {
+  multiply({n_, n_}, n_, 1, {a, n_}, {b, n_}, out, finish);
+}
+
+void BlasProducts::transform(const float* q, const float* x, float scale, float* out,
+                             const Finish& finish) const {
+  // Q is symmetric, and the BLAS is quickest with no operand transposed.
+  transform(Operand{q, n_, shape_.tall()}, x, scale, out, finish);
+}
+
+// A tall X stays as it lies, and the product is X · Qᵀ.
+void BlasProducts::transform(Operand q, const float* x, float scale, float* out,
+                             const Finish& finish) const {
+  const Operand matrix{x, shape_.columns};
+  const bool tall = shape_.tall();
+  multiply(shape_, n_, scale, tall ? matrix : q, tall ? q.t() : matrix, out, finish);
+}
 
 }  // namespace mso

@@ -1,30 +1,33 @@
-// Float32 products, cut into patches for the threads. The cut depends on the shape and the number
-// of threads alone, so the bits do not depend on who takes which patch.
+// The float32 products of the iteration, by the BLAS, on matrices that stay row-major.
 #pragma once
 
-#include <functional>
-
 #include "blas.h"
+#include "matrices.h"
 
 namespace mso {
 
-struct Patch {
-  Range rows, columns;
+// Products are cut into patches for the threads. The cut depends on the shape and the number of
+// threads alone, so the bits do not depend on who takes which patch.
+class BlasProducts final : public Products {
+ public:
+  explicit BlasProducts(Shape shape) : shape_(shape), n_(shape.shorter()) {}
+
+  Size large() const override { return shape_.size(); }
+  Size small() const override { return n_ * n_; }
+  void pack(float*&, float*&) const override {}
+  void unpack(float*&, float*&) const override {}
+  void gram(const float* x, float scale, float* out, const Finish& finish) const override;
+  void symmetric(const float* a, const float* b, float* out, const Finish& finish) const override;
+  void transform(const float* q, const float* x, float scale, float* out,
+                 const Finish& finish) const override;
+
+  // As `symmetric` and `transform`, where rounding has made a small matrix unsymmetric.
+  void general(const float* a, const float* b, float* out, const Finish& finish) const;
+  void transform(Operand q, const float* x, float scale, float* out, const Finish& finish) const;
+
+ private:
+  Shape shape_;
+  Size n_;
 };
-
-// Called on each patch of the result while it is still in the cache. May be empty.
-using Finish = std::function<void(Patch)>;
-
-// out = scale · a · b, dense and row-major.
-void multiply(Size rows, Size columns, Size depth, float scale, Operand a, Operand b, float* out,
-              const Finish& finish);
-
-// The same for a result that is known to be symmetric: half is computed, finished and mirrored.
-void multiply_symmetric(Size size, Size depth, float scale, Operand a, Operand b, float* out,
-                        const Finish& finish);
-
-// The floating-point operations of all products since the last `take_work`.
-void count_work(Size operations);
-Size take_work();
 
 }  // namespace mso

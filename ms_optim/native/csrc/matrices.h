@@ -1,0 +1,66 @@
+// What the iteration asks of its matrices, however they lie in memory.
+#pragma once
+
+#include <functional>
+
+#include "common.h"
+
+namespace mso {
+
+struct Shape {
+  Size rows, columns;
+
+  Size size() const { return rows * columns; }
+  Size shorter() const { return std::min(rows, columns); }
+  Size longer() const { return std::max(rows, columns); }
+  bool tall() const { return rows > columns; }
+  // Nearer to square it saves little, and its four small matrices would be the larger part.
+  bool suits_gram_form() const { return longer() >= 2 * shorter(); }
+};
+
+// A rectangle of a matrix, by its rows and columns.
+struct Patch {
+  Range rows, columns;
+};
+
+// A rectangle of a matrix, by its place in memory.
+struct Part {
+  Size offset, rows, columns, stride;
+  bool on_diagonal;  // of a small matrix; it is then a square
+};
+
+// Called on each part of a result while it is still in the cache.
+using Finish = std::function<void(Part)>;
+
+// Float32 products for one shape. X is the large matrix, seen as wide. The small ones are square
+// and symmetric: half of such a result is computed, finished and mirrored.
+class Products {
+ public:
+  virtual ~Products() = default;
+
+  // In floats.
+  virtual Size large() const = 0;
+  virtual Size small() const = 0;
+
+  // From row-major to the products' own order, and back. `x` may change places with `spare`.
+  virtual void pack(float*& x, float*& spare) const = 0;
+  virtual void unpack(float*& x, float*& spare) const = 0;
+
+  // out = scale · X · Xᵀ
+  virtual void gram(const float* x, float scale, float* out, const Finish& finish) const = 0;
+  // out = A · B, for two that commute
+  virtual void symmetric(const float* a, const float* b, float* out,
+                         const Finish& finish) const = 0;
+  // out = scale · Q · X
+  virtual void transform(const float* q, const float* x, float scale, float* out,
+                         const Finish& finish) const = 0;
+};
+
+// In multiplications. Below it, waking another thread costs more than it gives.
+constexpr Size kSmallestTask = 1 << 24;
+
+// The floating-point operations of all products since the last `take_work`.
+void count_work(Size operations);
+Size take_work();
+
+}  // namespace mso

@@ -1,0 +1,168 @@
+#include "panels.h"
+
+#include <vector>
+
+#include "pool.h"
+#include "transpose.h"
+
+#ifdef MSO_X86
+#include "panel_kernels.h"
+#endif
+
+namespace mso {
+namespace {
+
+// In floats. A panel stays in the level-1 cache, and a task's part of a band in the level-2 cache.
+constexpr Size kTallestBand = 192, kWidestTask = 384;
+
+bool allowed = true;
+
+}  // namespace
+
+bool has_panels() { return allowed && current_isa() >= Isa::kAvx2; }
+void use_panels(bool value) { allowed = value; }
+
+// Where the blocks of a matrix lie: in bands of rows, and within a band column by column. Such a
+// column is a panel. X is kept tall, whichever way the caller's lies, and is padded with zeros.
+struct PanelProducts::Grid {
+  Size rows, columns, height;  // in blocks; `height` is a band's
+  Size block;                  // in floats
+
+  Size bands() const { return ceil_div(rows, height); }
+  Range band(Size index) const { return nth_range(index, height, rows); }
+  Size at(Range band, Size row, Size column) const {
+    return (band.begin * columns + column * band.size() + row - band.begin) * block;
+  }
+  Size at(Size row, Size column) const { return at(band(row / height), row, column); }
+
+  // Calls compute(patch) on patches that cover the matrix, or its lower half. Each is in one band.
+  template <class Compute>
+  void share(Size side, Size depth, bool lower, const Compute& compute) const {
+    const Size blocks = lower ? rows * (rows + 1) / 2 : rows * columns;
+    const Size multiplications = blocks * depth * block * side;
+    count_work(2 * multiplications);
+    const bool shared = multiplications > kSmallestTask;
+    const Size even = shared ? ceil_div(blocks, 2 * thread_count() * height) : columns;
+    const Size width = std::min(even, kWidestTask / side);
+    std::vector<Patch> patches;
+    for (Size index = bands() - 1; index >= 0; --index) {
+      const Size end = lower ? band(index).end : columns;
+      for (Size group = 0; group * width < end; ++group) {
+        patches.push_back({band(index), nth_range(group, width, end)});
+      }
+    }
+    if (shared) return parallel_for(patches.size(), [&](Size index) { compute(patches[index]); });
+    for (Patch patch : patches) compute(patch);
+  }
+};
+
+PanelProducts::PanelProducts(Shape shape)
+    : shape_(shape),
+      side_(current_isa() >= Isa::kAvx512 ? 32 : 16),
+      m_(ceil_div(shape.longer(), side_)),
+      n_(ceil_div(shape.shorter(), side_)) {}
+
+PanelProducts::Grid PanelProducts::grid(Size rows) const {
+  const Size bands = ceil_div(rows, kTallestBand / side_);
+  return {rows, n_, ceil_div(rows, bands), side_ * side_};
+}
+
+// Calls visit(offset when row-major, offset when packed, shape when row-major) on X's blocks.
+void PanelProducts::for_blocks(const std::function<void(Size, Size, Shape)>& visit) const {
+  const Grid packed = grid(m_);
+  const Size down = ceil_div(shape_.rows, side_), across = ceil_div(shape_.columns, side_);
+  const Size together = ceil_div(1 << 18, across * packed.block);
+  parallel_for(ceil_div(down, together), [&](Size index) {
+    const Range some = nth_range(index, together, down);
+    for (Size i = some.begin; i < some.end; ++i) {
+      for (Size j = 0; j < across; ++j) {
+        visit(
+            (i * shape_.columns + j) * side_, shape_.tall() ? packed.at(i, j) : packed.at(j, i),
+            {nth_range(i, side_, shape_.rows).size(), nth_range(j, side_, shape_.columns).size()});
+      }
+    }
+  });
+}
+
+void PanelProducts::pack(float*& x, float*& spare) const {
+  const auto move = shape_.tall() ? copy_rows : transpose;
+  for_blocks([&](Size plain, Size packed, Shape part) {
+    if (part.size() < side_ * side_) std::fill_n(spare + packed, side_ * side_, 0.0f);
+    move(x + plain, shape_.columns, part.rows, part.columns, spare + packed, side_);
+  });
+  std::swap(x, spare);
+}
+
+void PanelProducts::unpack(float*& x, float*& spare) const {
+  for_blocks([&](Size plain, Size packed, Shape part) {
+    if (shape_.tall()) {
+      copy_rows(x + packed, side_, part.rows, part.columns, spare + plain, shape_.columns);
+    } else {
+      transpose(x + packed, side_, part.columns, part.rows, spare + plain, shape_.columns);
+    }
+  });
+  std::swap(x, spare);
+}
+
+void PanelProducts::gram(const float* x, float scale, float* out, const Finish& finish) const {
+  lower_half(x, x, m_, scale, out, finish);
+}
+
+void PanelProducts::symmetric(const float* a, const float* b, float* out,
+                              const Finish& finish) const {
+  lower_half(a, b, n_, 1, out, finish);
+}
+
+#ifdef MSO_X86
+
+// out = scale · Aᵀ · B, where both have `depth` rows of blocks.
+void PanelProducts::lower_half(const float* a, const float* b, Size depth, float scale, float* out,
+                               const Finish& finish) const {
+  const Grid factors = grid(depth), result = grid(n_);
+  result.share(side_, depth, true, [&](Patch patch) {
+    for (Size pass = 0; pass < factors.bands(); ++pass) {
+      const Range k = factors.band(pass);
+      for (Size j = patch.columns.begin; j < patch.columns.end; ++j) {
+        for (Size i = std::max(j, patch.rows.begin); i < patch.rows.end; ++i) {
+          const Size place = result.at(patch.rows, i, j);
+          multiply_strips<true>({a + factors.at(k, k.begin, i), b + factors.at(k, k.begin, j),
+                                 k.size(), factors.block, scale, pass > 0, out + place});
+          if (k.end < depth) continue;
+          finish({place, side_, side_, side_, i == j});
+          if (i != j) transpose(out + place, side_, side_, side_, out + result.at(j, i), side_);
+        }
+      }
+    }
+  });
+}
+
+// With X kept tall, this is X · Q.
+void PanelProducts::transform(const float* q, const float* x, float scale, float* out,
+                              const Finish& finish) const {
+  const Grid tall = grid(m_), square = grid(n_);
+  tall.share(side_, n_, false, [&](Patch patch) {
+    const Range rows = patch.rows;
+    for (Size pass = 0; pass < square.bands(); ++pass) {
+      const Range k = square.band(pass);
+      for (Size j = patch.columns.begin; j < patch.columns.end; ++j) {
+        for (Size i = rows.begin; i < rows.end; ++i) {
+          const Size place = tall.at(rows, i, j);
+          multiply_strips<false>({x + tall.at(rows, i, k.begin), q + square.at(k, k.begin, j),
+                                  k.size(), rows.size() * tall.block, scale, pass > 0,
+                                  out + place});
+          if (k.end == n_) finish({place, side_, side_, side_, false});
+        }
+      }
+    }
+  });
+}
+
+#else  // `has_panels` is then never true
+
+void PanelProducts::lower_half(const float*, const float*, Size, float, float*,
+                               const Finish&) const {}
+void PanelProducts::transform(const float*, const float*, float, float*, const Finish&) const {}
+
+#endif
+
+}  // namespace mso

@@ -1,0 +1,43 @@
+// The float32 products of the iteration with AVX2 or AVX-512, on matrices that stay packed.
+//
+// A BLAS packs both operands anew for each product, computes a triangle only in coarse patches, and
+// loses a third of its speed to cache conflicts at widths such as 1024. Here X is packed once, and
+// each product writes its result in the order in which the next one reads it.
+#pragma once
+
+#include "matrices.h"
+
+namespace mso {
+
+// Whether the current instruction set has the kernels, and they have not been turned off.
+bool has_panels();
+void use_panels(bool allowed);
+
+// The bits do not depend on the number of threads.
+class PanelProducts final : public Products {
+ public:
+  explicit PanelProducts(Shape shape);
+
+  Size large() const override { return m_ * n_ * side_ * side_; }
+  Size small() const override { return n_ * n_ * side_ * side_; }
+  void pack(float*& x, float*& spare) const override;
+  void unpack(float*& x, float*& spare) const override;
+  void gram(const float* x, float scale, float* out, const Finish& finish) const override;
+  void symmetric(const float* a, const float* b, float* out, const Finish& finish) const override;
+  void transform(const float* q, const float* x, float scale, float* out,
+                 const Finish& finish) const override;
+
+ private:
+  struct Grid;
+
+  Grid grid(Size rows) const;
+  void lower_half(const float* a, const float* b, Size depth, float scale, float* out,
+                  const Finish& finish) const;
+  void for_blocks(const std::function<void(Size, Size, Shape)>& visit) const;
+
+  Shape shape_;
+  Size side_;   // of a block, in floats
+  Size m_, n_;  // X's longer and shorter side, in blocks
+};
+
+}  // namespace mso
