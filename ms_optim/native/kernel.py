@@ -3,17 +3,20 @@
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
+from mindspore._c_expression import TensorPy
 from mindspore.graph.api import _pynative_executor
 
 from .. import checks
 from .library import Signature, Unavailable, load
 
 BACKENDS = ("auto", "native", "graph")
+_IS_LAZY, _SHAPE, _TYPE = attrgetter("has_init"), attrgetter("_shape"), attrgetter("_dtype")
 
 
 def choose_backend(backend: str) -> str:
@@ -66,14 +69,17 @@ class Kernel(nn.Cell):
         outputs = tuple(
             Tensor.from_numpy(np.empty(shape, str(kind).lower())) for shape, kind in self.outputs
         )
-        tensors = [*map(_in_memory, inputs), *outputs]
-        key = [tensor.shape for tensor in tensors], [tensor.dtype for tensor in tensors]
+        # Tensor's public wrappers would double the time that a call spends in Python.
+        tensors = [*inputs, *outputs]
+        if any(map(_IS_LAZY, tensors)) or not all(map(TensorPy.is_contiguous, tensors)):
+            tensors = list(map(_in_memory, tensors))
+        key = list(map(_SHAPE, tensors)), list(map(_TYPE, tensors))
         last_key, signature = self._last
         if signature is None or key != last_key:
             signature = Signature(key[0], [str(kind).lower() for kind in key[1]])
             self._last = key, signature
         _pynative_executor.sync()  # earlier operators may still run; CPU has no public way to wait
-        load().call(self.symbol, [tensor.data_ptr() for tensor in tensors], signature)
+        load().call(self.symbol, list(map(TensorPy._data_ptr, tensors)), signature)
         return outputs
 
 

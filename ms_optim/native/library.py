@@ -3,6 +3,7 @@
 import ctypes
 import os
 import warnings
+from array import array
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -105,14 +106,15 @@ class Library:
         return records[: self._c.mso_take_slots(descriptor, address, capacity)]
 
     def call(self, name: str, addresses: Sequence[int], signature: Signature) -> None:
-        data = (ctypes.c_void_p * len(addresses))(*addresses)
-        arguments = data, signature.ranks, signature.shapes, signature.types
+        data = array("Q", addresses)  # several times quicker to fill than a ctypes array
+        pointer = ctypes.c_void_p(data.buffer_info()[0])
+        arguments = pointer, signature.ranks, signature.shapes, signature.types
         self._check(getattr(self._c, name)(len(addresses), *arguments, None, None))
 
     def call_on_arrays(self, name: str, *arrays: np.ndarray) -> None:
         """`call`, on contiguous arrays."""
         signature = Signature([a.shape for a in arrays], [a.dtype.name for a in arrays])
-        self.call(name, [array.ctypes.data for array in arrays], signature)
+        self.call(name, [a.ctypes.data for a in arrays], signature)
 
     def _check(self, status: int) -> None:
         if status:

@@ -131,6 +131,12 @@ def test_without_the_library_auto_warns_once_and_native_raises(monkeypatch, tmp_
         AdamW(parameters({"w": (2,)}), backend="native")
 
 
+def test_no_instruction_set_fails_its_self_check(library):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert native.Library().instructions == library.instructions
+
+
 def test_the_environment_forces_instructions_and_threads(library, monkeypatch):
     monkeypatch.setenv("MS_OPTIM_ISA", "generic")
     monkeypatch.setenv("OMP_NUM_THREADS", "1,4")
