@@ -146,28 +146,37 @@ def _on_each_thread(x: np.ndarray, threads: int) -> None:
 
 def growth(rounds: int) -> dict[str, dict[str, float]]:
     """From 100 to 1,000 matrices: the seconds to the first update, and per step."""
-    found: dict[str, dict[str, float]] = {}
-    for count in (10, 100, 1000):  # the first only warms MindSpore up
-        weights = [Parameter(np.zeros((64, 192), np.float32), f"w{i}") for i in range(count)]
-        grads = tuple(
-            Tensor(np.random.default_rng(i).standard_normal((64, 192), np.float32))
-            for i in range(count)
-        )
-        found[str(count)] = _first_and_later(weights, grads, rounds)
-    return {count: found[count] for count in ("100", "1000")}
+    _first_updates(10)  # warms MindSpore up
+    found, calls = {}, {}
+    for count in ("100", "1000"):
+        found[count], steps = _first_updates(int(count))
+        calls.update({f"{count} {name}": call for name, call in steps.items()})
+    for label, taken in alternate(calls, rounds).items():
+        count, name = label.split()
+        found[count][f"{name}, per step"] = taken
+    return found
 
 
-def _first_and_later(weights: list[Parameter], grads: Any, rounds: int) -> dict[str, float]:
-    built: list[Any] = []
-    building = seconds(lambda: built.append(Muon(weights, backend="native")))
+class _Compiled(nn.Cell):
+    def __init__(self, optimizer: nn.Optimizer) -> None:
+        super().__init__(auto_prefix=False)
+        self.optimizer = optimizer
 
-    @ms.jit
-    def compiled(*each: Tensor) -> Tensor:
-        return built[0](each)
+    def construct(self, *grads: Tensor) -> Tensor:
+        return self.optimizer(grads)
 
-    calls = {"direct": lambda: built[0](grads), "compiled": lambda: compiled(*grads).asnumpy()}
+
+def _first_updates(count: int) -> tuple[dict[str, float], dict[str, Call]]:
+    """Called directly and in a graph: the seconds to build and update once, and the calls."""
+    random = np.random.default_rng(count)
+    weights = [Parameter(np.zeros((64, 192), np.float32), f"w{i}") for i in range(count)]
+    grads = tuple(Tensor(random.standard_normal((64, 192), np.float32)) for _ in weights)
+    start = time.perf_counter()
+    optimizer = Muon(weights, backend="native")
+    building, compiled = time.perf_counter() - start, _Compiled(optimizer)
+    calls = {"direct": lambda: optimizer(grads), "compiled": lambda: compiled(*grads).asnumpy()}
     first = {f"{name}, first update": building + seconds(call) for name, call in calls.items()}
-    return {**first, **{f"{k}, per step": v for k, v in alternate(calls, rounds).items()}}
+    return first, calls
 
 
 def _scale(shape: Sequence[int]) -> float:
