@@ -17,7 +17,7 @@ from . import arguments
 from .graph_update import GraphUpdate
 from .native_update import NativeUpdate
 from .plan import Entry
-from .settings import Settings
+from .settings import ListedRates, Settings
 from .state import State, StateSlot, overwrite
 
 _check_in_graph = ops.constexpr(arguments.gradients, reuse_result=False, check=False)
@@ -61,6 +61,11 @@ class PlannedOptimizer(nn.Optimizer):
         self._names = tuple(param.name for param in self._parameters)
         self._shapes = tuple(tuple(param.shape) for param in self._parameters)
         self._initialised = False
+
+    def _build_single_lr(self, learning_rate: Any, name: str) -> Any:
+        if isinstance(learning_rate, Tensor) and learning_rate.ndim == 1:
+            return ListedRates(learning_rate, name)
+        return super()._build_single_lr(learning_rate, name)
 
     def _use_parallel_optimizer(self) -> None:
         # The stock scheme deals whole parameters out to ranks. Ours are sharded by their model.

@@ -5,6 +5,7 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
+from mindspore.nn.optim.optimizer import _IteratorLearningRate
 
 
 class Settings(nn.Cell):
@@ -56,6 +57,14 @@ class Settings(nn.Cell):
         if any(source.scheduled for source in self.sources):
             return self()
         return tuple(source.value for source in self.sources)
+
+
+class ListedRates(_IteratorLearningRate):
+    """One rate for each update, and after that the last. The stock one fails inside its Gather."""
+
+    def construct(self, global_step: Tensor) -> Tensor:
+        index = ops.clip_by_value(global_step, 0, self.learning_rate.shape[0] - 1)
+        return self.gather(self.learning_rate, index, 0)
 
 
 class _Source(nn.Cell):

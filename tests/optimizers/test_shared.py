@@ -65,7 +65,7 @@ def test_groups_rate_lists_and_schedules_reach_their_own_parameters(name, backen
             return 0.1 * step.astype(ms.float32)
 
     params = parameters({"a": (4, 5), "b": (3,), "c": (5, 4)})
-    listed = [0.1, 0.02, 0.3, 0.05]
+    listed = [0.1, 0.02, 0.3]  # one short of the run
     groups = [
         {"params": params[:1], "lr": listed, "weight_decay": 0.0},
         {"params": params[1:2], "lr": 0.07, "weight_decay": Decay()},
@@ -76,7 +76,7 @@ def test_groups_rate_lists_and_schedules_reach_their_own_parameters(name, backen
     optimizer = build(name, groups, learning_rate=schedule, weight_decay=0.3, backend=backend)
 
     def before(step):
-        rules[0].learning_rate, rules[0].weight_decay = listed[step], 0
+        rules[0].learning_rate, rules[0].weight_decay = listed[min(step, 2)], 0
         rules[1].weight_decay, rules[2].learning_rate = 0.1 * step, 0.2 * 0.5**step
 
     follow(optimizer, rules, before=before)
