@@ -6,6 +6,7 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from ..native.kernel import choose_backend
+from ..offload.moments import InFile
 from ..optimizers.subset import widen
 from ..parallel import ShardLayout
 from .buffers import Buffers
@@ -43,6 +44,11 @@ class Update(nn.Cell):
         self.narrows = not hasattr(optimizer, "state_slots")
         self.grad_norm = Parameter(Tensor(0, ms.float32), "train_step.grad_norm", False)
         self.skipped = Parameter(Tensor(0, ms.int32), "train_step.skipped", False)
+        # A Parameter that only a branch uses keeps its old memory in the graph after `set_data`.
+        used = (*optimizer.parameters, *optimizer.get_parameters(), *buffers.live)
+        self.__dict__["in_branches"] = tuple(
+            {id(param): param for param in used if not isinstance(param, InFile)}.values()
+        )
 
     def construct(self, grads: tuple[Tensor, ...]) -> Tensor:
         grads = ops.HyperMap()(widen, grads)
@@ -58,7 +64,7 @@ class Update(nn.Cell):
             norm = norm * factor
         if self.clip_norm is not None:
             factor = factor * ops.minimum(self.clip_norm / (norm + 1e-6), 1.0)
-        ops.assign(self.grad_norm, norm)
+        ops.assign(self.grad_norm, ops.depend(norm, self.in_branches))
         self.rate()
         if finite:
             if self.rescales:

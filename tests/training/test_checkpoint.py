@@ -14,7 +14,7 @@ from tests.msrun import msrun, run_python
 from tests.optimizers.cases import OPTIMIZERS
 from tests.support import array
 from tests.training import resume_worker as worker
-from tests.training.nets import Linear, Mlp, assert_same_bits, batch, grads
+from tests.training.nets import Linear, Mlp, assert_same_bits, batch, grads, snapshot
 from tests.training.resume_worker import everything
 
 FORMAT_1 = Path(__file__).parents[1] / "goldens/checkpoint_format_1"
@@ -208,4 +208,22 @@ def test_loading_into_a_step_that_has_run_goes_back_exactly(tmp_path, backend):
             step(*batch(index))
         ends.append(everything(step))
         step.load_checkpoint(tmp_path)
+    assert_same_bits(*ends)
+
+
+@pytest.mark.parametrize(("kind", "accumulation_steps"), [(Muon, 1), (AdamW, 2), (nn.Adagrad, 2)])
+def test_mindspores_own_loading_reaches_a_step_that_has_run(tmp_path, kind, accumulation_steps):
+    network, path = Mlp(), str(tmp_path / "stock.ckpt")
+    optimizer = kind(network.trainable_params())
+    step = TrainStep(network, optimizer, accumulation_steps=accumulation_steps)
+    both = nn.CellList([network, optimizer], auto_prefix=False)
+    for index in (0, 1):
+        step(*batch(index))
+    ms.save_checkpoint(both, path)
+    ends = []
+    for _ in range(2):
+        for index in range(2, 6):
+            step(*batch(index, poisoned=index == 2))
+        ends.append(snapshot(both))
+        ms.load_param_into_net(both, ms.load_checkpoint(path))
     assert_same_bits(*ends)
