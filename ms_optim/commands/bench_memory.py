@@ -23,7 +23,7 @@ _SIZES: dict[str, dict[str, tuple[dict[str, int], int]]] = {
     },
     "reduction": {
         "residual": ({"width": 64, "inner": 256, "layers": 15}, 65536),
-        "gpt": ({"width": 64, "layers": 8, "heads": 4, "context": 256}, 56),
+        "gpt": ({"width": 128, "layers": 8, "heads": 4, "context": 64}, 256),
     },
     "target": {
         "residual": ({"width": 64, "inner": 64, "layers": 32}, 65536),

@@ -2,7 +2,8 @@
 
 It has pre-norm blocks, learned positions and no biases. It uses ReLU because GELU's gradient takes
 gigabytes on CPU, and spells out RMS normalisation because LayerNorm's gradient is 3 times slower.
-It avoids broadcasting in arithmetic, for which each CPU operator keeps 16 bytes per element.
+It avoids broadcasting in arithmetic and Transpose, for which each CPU operator keeps 16 and 8 bytes
+per element for good.
 """
 
 import mindspore as ms
@@ -20,10 +21,20 @@ def _linear(inputs: int, outputs: int) -> nn.Dense:
     return nn.Dense(inputs, outputs, weight_init="zeros", has_bias=False)
 
 
-def _swap_middle(x: Tensor) -> Tensor:
-    if x.shape[1] == 1 or x.shape[2] == 1:  # with one head, nothing has to move
-        return x.reshape(x.shape[0], x.shape[2], x.shape[1], x.shape[3])
-    return x.transpose(0, 2, 1, 3)
+class SwapAxes(nn.Cell):
+    """From the order (batch, first, second, width) to (batch, second, first, width), by Gather."""
+
+    def __init__(self, first: int, second: int, width: int) -> None:
+        super().__init__()
+        order = np.arange(first * second, dtype=np.int32).reshape(first, second).T.ravel()
+        self.order, self.inverse = Tensor(order), Tensor(np.argsort(order).astype(np.int32))
+        self.rows, self.result = (-1, first * second, width), (-1, second, first, width)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.gather(x.reshape(self.rows), self.order, 1).reshape(self.result)
+
+    def bprop(self, x: Tensor, out: Tensor, gradient: Tensor) -> tuple[Tensor]:
+        return (ops.gather(gradient.reshape(self.rows), self.inverse, 1).reshape(x.shape),)
 
 
 class RMSNorm(nn.Cell):
@@ -38,6 +49,17 @@ class RMSNorm(nn.Cell):
         factors = ops.rsqrt((rows * rows).mean(-1, keep_dims=True) + 1e-5)
         rows = rows * ops.tile(factors, (1, x.shape[1]))
         return (rows * ops.tile(self.gain.reshape(1, -1), (x.shape[0], 1))).astype(x.dtype)
+
+
+class Softmax(nn.Cell):
+    """Over the last axis. The stock gradient broadcasts twice."""
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.softmax(x, -1)
+
+    def bprop(self, x: Tensor, out: Tensor, gradient: Tensor) -> tuple[Tensor]:
+        means = (gradient * out).sum(-1, keepdims=True)
+        return (out * (gradient - ops.tile(means, (x.shape[-1],))),)
 
 
 class Attention(nn.Cell):
@@ -55,18 +77,18 @@ class Attention(nn.Cell):
             np.triu(np.full((self.context, self.context), _MASKED, np.float32), 1).ravel()
         )
         self.dot_rows = ops.BatchMatMul(transpose_b=True)
+        self.by_head = SwapAxes(self.context, self.heads, self.head_width)
+        self.by_position = SwapAxes(self.heads, self.context, self.head_width)
+        self.softmax = Softmax()
         self.max_logits = MaxLogits(config.heads) if config.records_logits else nn.Identity()
 
     def construct(self, x: Tensor) -> Tensor:
-        query = self._by_head(self.query(x) * self.head_width**-0.5)
-        logits = self.dot_rows(query, self._by_head(self.key(x)))
+        query = self.by_head(self.query(x) * self.head_width**-0.5)
+        logits = self.dot_rows(query, self.by_head(self.key(x)))
         masked = ops.BiasAdd()(logits.reshape(-1, self.context**2), self.mask.astype(logits.dtype))
-        weights = ops.softmax(self.max_logits(masked.reshape(logits.shape)), -1)
-        mixed = ops.bmm(weights, self._by_head(self.value(x)))
-        return self.projection(_swap_middle(mixed).reshape(x.shape))
-
-    def _by_head(self, x: Tensor) -> Tensor:
-        return _swap_middle(x.reshape(-1, self.context, self.heads, self.head_width))
+        weights = self.softmax(self.max_logits(masked.reshape(logits.shape)))
+        mixed = ops.bmm(weights, self.by_head(self.value(x)))
+        return self.projection(self.by_position(mixed).reshape(x.shape))
 
 
 class Block(nn.Cell):
