@@ -73,6 +73,8 @@ class SwapManager:
         self._workloads: set[Any] = set()
         self._profile: list[BlockProfile] = []
         self._planned_for: Any = None
+        self._has_updated = False
+        self._promised = math.inf  # the target, while it is being met
         self._lean_peak = self._predicted_peak = self._lean_seconds = self._seconds = math.nan
         self._install((SWAP,) * len(self._blocks))
         step.swap_manager = self
@@ -86,14 +88,30 @@ class SwapManager:
         self.config.check()
         self.config.step += 1
         wanted = self.config.target_memory, self.config.reduction_memory
-        if self.config.enable_executor and self._profile and self._planned_for != wanted:
+        # The update needs memory too, and with accumulation may not have run during warm-up.
+        measured = self._profile and self._has_updated
+        if self.config.enable_executor and measured and self._planned_for != wanted:
             self._planned_for = wanted
             if (choices := self._search()) != self.choices:
                 self._install(choices)
+        if self._promised < math.inf and (peak := peak_resident()) > self._promised:
+            warnings.warn(
+                f"the process has peaked at {peak / MIB:.0f} MiB, above the target_memory of "
+                f"{self._promised / MIB:.0f} MiB, through something that warm-up did not see; "
+                "a lower target leaves room for it",
+                stacklevel=2,
+            )
+            self._promised = math.inf
+
+    def after_update(self) -> None:
+        """What the `TrainStep` calls once it has updated."""
+        self._has_updated = True
+        if self._planned_for is None:
+            self._lean_peak = self._predicted_peak = peak_resident()
 
     @contextmanager
-    def micro_batch(self, inputs: tuple[Any, ...]) -> Iterator[None]:
-        """What the `TrainStep` runs each micro-batch in."""
+    def micro_batch(self, inputs: tuple[Any, ...], updates: bool = False) -> Iterator[None]:
+        """What the `TrainStep` runs each micro-batch in. `updates` if that includes the update."""
         workload = tuple((x.shape, x.dtype) for x in inputs if isinstance(x, Tensor))
         if workload not in self._workloads:
             if self._workloads:
@@ -115,6 +133,8 @@ class SwapManager:
         self._seconds = time.perf_counter() - start
         if self._planned_for is None:
             self._measure(slots)
+        if updates:
+            self.after_update()
         if self._automatic:
             self.step()
 
@@ -148,7 +168,7 @@ class SwapManager:
         step.gradients = self._executor
 
     def _warm_up_again(self) -> None:
-        self.config.step, self._planned_for = 0, None
+        self.config.step, self._planned_for, self._promised = 0, None, math.inf
         self._install((SWAP,) * len(self._blocks))
 
     def _measure(self, slots: Any) -> None:
@@ -164,6 +184,7 @@ class SwapManager:
     def _search(self) -> tuple[str, ...]:
         blocks, target = self._profile, self.config.target_memory
         reduction, room, slack = self.config.reduction_memory, 0.0, _SLACK
+        self._promised = math.inf if target is None or target < self._lean_peak else target
         if target is not None:
             room = target - self._lean_peak - _MARGIN
             if target < self._lean_peak:

@@ -145,7 +145,10 @@ class TrainStep:
             return False
         grads, self._held, self.pending = self._held, (), 0
         with self._offload_checked():
-            self._apply(*grads)
+            finite = self._apply(*grads)
+        if self.swap_manager:
+            finite.asnumpy()  # waits for the graph
+            self.swap_manager.after_update()
         self._count_update()
         return True
 
@@ -273,8 +276,9 @@ class TrainStep:
         ]
 
     @contextmanager
-    def _micro_batch(self, inputs: tuple[Any, ...]) -> Iterator[None]:
-        swap = self.swap_manager.micro_batch(inputs) if self.swap_manager else nullcontext()
+    def _micro_batch(self, inputs: tuple[Any, ...], updates: bool = False) -> Iterator[None]:
+        manager = self.swap_manager
+        swap = manager.micro_batch(inputs, updates) if manager else nullcontext()
         with swap, self.compute_context():
             yield
 
@@ -287,7 +291,7 @@ class TrainStep:
             self.apply()
             return outputs
         inputs = self._begin(batch, named)
-        with self._micro_batch(inputs), self._offload_checked():
+        with self._micro_batch(inputs, updates=True), self._offload_checked():
             self.loss, keys, values = self._wholes[with_outputs](*inputs)
         self._count_update()
         return unpack(keys, values)

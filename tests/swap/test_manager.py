@@ -120,6 +120,24 @@ def test_a_target_out_of_reach_is_reported_with_the_lowest(target):
     assert manager.choices == ("swap",) * 3
 
 
+def test_the_policy_waits_for_the_first_update_and_counts_its_memory(monkeypatch):
+    step, manager = build(config=SwapConfig(1, 2, target_memory=2 << 30), accumulation_steps=3)
+    peak = lambda: (3 if step.grad_norm else 1) << 30  # noqa: E731
+    monkeypatch.setattr(manager_module, "peak_resident", peak)
+    train(step, manager, 2)
+    assert manager.choices == ("swap",) * 3
+    with pytest.warns(UserWarning, match="cannot be met.*3072 MiB"):
+        train(step, manager, 1)
+
+
+def test_a_peak_above_the_target_is_reported_once(monkeypatch):
+    step, manager = build(config=SwapConfig(1, 2, target_memory=1 << 30))
+    monkeypatch.setattr(manager_module, "peak_resident", lambda: max(step.global_steps, 1) << 30)
+    with pytest.warns(UserWarning, match="peaked at 2048 MiB, above.*1024 MiB") as caught:
+        train(step, manager, 3)
+    assert sum("peaked" in str(warning.message) for warning in caught) == 1
+
+
 def test_a_failing_disk_names_the_directory_and_changes_no_weight(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
