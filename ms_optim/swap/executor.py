@@ -57,13 +57,24 @@ class Executor(nn.Cell):
         """MindSpore has no public way to undo `recompute()`, so this sets the private scopes."""
         with ExitStack() as undo:
             for block, detour in self._detours:
-                undo.enter_context(_setting(block, "construct", MethodType(_detoured, block)))
-                undo.enter_context(_setting(block, "swap_detour", detour))
+                undo.enter_context(_setting(block, **_through(block, detour)))
                 for _, cell in block.cells_and_names():
                     if cell is not block:
-                        scope = _RECOMPUTE + (cell._scope or "Default").removeprefix(_RECOMPUTE)
-                        undo.enter_context(_setting(cell, "_scope", scope))
+                        undo.enter_context(_setting(cell, **_recomputing(cell)))
             yield
+
+
+def _recomputing(cell: nn.Cell) -> dict[str, Any]:
+    """The attributes that have a Cell within a block recomputed."""
+    scope = _RECOMPUTE + (cell._scope or "Default").removeprefix(_RECOMPUTE)
+    if not hasattr(cell, "bprop"):
+        return {"_scope": scope}
+    # A bprop takes its Cell's scope, and outside that of the gradients would read the first pass.
+    return {**_through(cell, _Scoped(cell.construct, scope)), "_scope": "Gradients/Default/swap"}
+
+
+def _through(cell: nn.Cell, detour: nn.Cell) -> dict[str, Any]:
+    return {"construct": MethodType(_detoured, cell), "swap_detour": detour}
 
 
 def _detoured(self: nn.Cell, *inputs: Any, **named: Any) -> Any:
@@ -71,15 +82,25 @@ def _detoured(self: nn.Cell, *inputs: Any, **named: Any) -> Any:
 
 
 @contextmanager
-def _setting(cell: nn.Cell, name: str, value: Any) -> Iterator[None]:
+def _setting(cell: nn.Cell, **values: Any) -> Iterator[None]:
     own = vars(cell)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
     try:
         yield
     finally:
-        del own[name]
+        for name in values:
+            del own[name]
         own.update(before)
+
+
+class _Scoped(nn.Cell):
+    def __init__(self, method: Any, scope: str) -> None:
+        super().__init__(auto_prefix=False)
+        self.method, self._scope = method, scope
+
+    def construct(self, *inputs: Any, **named: Any) -> Any:
+        return self.method(*inputs, **named)
 
 
 class _Detour(nn.Cell):

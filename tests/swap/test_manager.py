@@ -45,6 +45,14 @@ def dropout():
     return cell
 
 
+class OwnGradient(nn.Cell):
+    def construct(self, x):
+        return ops.sin(x)
+
+    def bprop(self, x, out, gradient):
+        return (gradient * ops.cos(x) * out,)
+
+
 def build(inside=nn.Identity, config=None, **options):
     network = Network(inside)
     step = TrainStep(network, AdamW(network.trainable_params(), 0.01), **options)
@@ -83,6 +91,15 @@ def test_dropout_draws_the_same_masks():
     plain, _ = build(dropout)
     step, manager = build(dropout, SwapConfig())
     np.testing.assert_allclose(train(step, manager, 5), train(plain, None, 5), atol=1e-6)
+
+
+def test_what_a_cells_own_bprop_reads_is_recomputed():
+    plain, _ = build(OwnGradient)
+    step, manager = build(OwnGradient, SwapConfig())
+    losses = train(step, manager, 3, rows=4096)
+    np.testing.assert_allclose(losses, train(plain, None, 3, rows=4096), atol=1e-6)
+    # The gradients read the 4096 × 32 floats of tanh, and the sine's input and output.
+    assert manager.report().splitlines()[2].split()[3] == "1.5"
 
 
 def test_the_stages_follow_settings_that_change_and_a_new_workload_starts_over():
