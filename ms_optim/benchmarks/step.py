@@ -8,7 +8,6 @@ from ctypes import c_char, c_float, c_int64, c_void_p
 from functools import partial
 from typing import Any
 
-import mindspore as ms
 import numpy as np
 import torch
 from mindspore import Parameter, Tensor, nn

@@ -48,7 +48,7 @@ class RMSNorm(nn.Cell):
         rows = x.astype(ms.float32)
         factors = ops.rsqrt((rows * rows).mean(-1, keep_dims=True) + 1e-5)
         rows = rows * ops.tile(factors, (1, x.shape[1]))
-        # An operator runs once its inputs are ready, so every layer's tiling would run at the start.
+        # An operator runs once its inputs are ready, so each layer would tile at the start.
         gain = ops.depend(self.gain.reshape(1, -1), factors)
         return (rows * ops.tile(gain, (x.shape[0], 1))).astype(x.dtype)
 
