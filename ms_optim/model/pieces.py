@@ -1,7 +1,8 @@
 """Finding out, once, what a model's split does to a parameter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,9 +36,10 @@ def probe(name: str, shape: Shape, split: Split, merge: Merge, *, trace: bool) -
     else:
         marks = np.zeros(shape, np.float32)
     try:
-        pieces = split(name, Tensor.from_numpy(marks))
-        listed = isinstance(pieces, list | tuple) and all(isinstance(p, Tensor) for p in pieces)
-        merged = merge(name, list(pieces)) if listed and pieces else None
+        with _uncompiled():
+            pieces = split(name, Tensor.from_numpy(marks))
+            listed = isinstance(pieces, list | tuple) and all(isinstance(p, Tensor) for p in pieces)
+            merged = merge(name, list(pieces)) if listed and pieces else None
     except (ValueError, TypeError, RuntimeError, LookupError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(
@@ -57,6 +59,21 @@ def probe(name: str, shape: Shape, split: Split, merge: Merge, *, trace: bool) -
         return Pieces(shapes, None)
     places = tuple(piece.asnumpy() for piece in pieces)
     return Pieces(shapes, places if _is_rearrangement(places, marks) else None)
+
+
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Run Cells and `ops.Morph` as plain Python, in either mode.
+
+    MindFormers' splits make several of each per weight, and compiling one takes about 0.4 s.
+    """
+    before = nn.Cell.__call__, ops.Morph.__call__
+    nn.Cell.__call__ = lambda cell, /, *inputs, **named: cell.construct(*inputs, **named)
+    ops.Morph.__call__ = lambda morph, *inputs: morph.__morph_fn__(*inputs)
+    try:
+        yield
+    finally:
+        nn.Cell.__call__, ops.Morph.__call__ = before
 
 
 def _is_rearrangement(places: Sequence[np.ndarray], marks: np.ndarray) -> bool:

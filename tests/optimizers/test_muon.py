@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mindspore import Parameter, Tensor, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from ms_optim import Muon, MuonModel
 from ms_optim.accuracy import oracle, reference
@@ -186,6 +186,37 @@ def test_a_plain_objects_clip_reaches_the_master(backend):
         optimizer(tensors([start]))
     np.testing.assert_array_equal(array(optimizer.masters[0]), start / 4)
     np.testing.assert_array_equal(array(weight), start / 4)
+
+
+class Deferred(nn.Cell):
+    """A reshape through ops.Morph, as in MindFormers' splits."""
+
+    def __init__(self, shape):
+        super().__init__()
+        self.shape = shape
+        self.morph = ops.Morph(self.reshape, self.shape_of, self.type_of)
+
+    def reshape(self, x):
+        return x.reshape(self.shape)
+
+    def shape_of(self, _):
+        return self.shape
+
+    def type_of(self, dtype):
+        return dtype
+
+    def construct(self, x):
+        return self.morph(x)
+
+
+def test_trying_a_models_split_compiles_nothing(library):
+    into, back = Deferred((3, 8, 8)), Deferred((24, 8))
+    model = Model(lambda name, x: [into(x)], lambda name, pieces: back(pieces[0]))
+    optimizer = Muon(parameters({"w": (24, 8)}), model=model)
+    assert "3x8x8" in optimizer.summary()
+    assert not into.compile_cache
+    assert into(Tensor(normal((24, 8)))).shape == (3, 8, 8)
+    assert into.compile_cache  # so Cells are as they were
 
 
 def test_a_faulty_model_is_named(backend):
