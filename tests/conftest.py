@@ -1,3 +1,4 @@
+import gc
 import shutil
 import sys
 
@@ -15,6 +16,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """MindSpore collects garbage before each compile; spare it all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
