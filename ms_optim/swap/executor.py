@@ -41,7 +41,11 @@ class Executor(nn.Cell):
             for number, (block, choice) in enumerate(zip(blocks, choices))
             if choice != KEEP
         ]
-        self.__dict__["_detours"] = detours
+        self.__dict__["_changes"] = [
+            (cell, _through(cell, detour) if cell is block else _recomputing(cell))
+            for block, detour in detours
+            for _, cell in block.cells_and_names()
+        ]
         self.live = ParameterTuple(p for _, detour in detours for p in detour.live)
         self.shadows = ParameterTuple(p for _, detour in detours for p in detour.shadows)
         self.restores = len(self.live) > 0
@@ -56,11 +60,8 @@ class Executor(nn.Cell):
     def rerouted(self) -> Iterator[None]:
         """MindSpore has no public way to undo `recompute()`, so this sets the private scopes."""
         with ExitStack() as undo:
-            for block, detour in self._detours:
-                undo.enter_context(_setting(block, **_through(block, detour)))
-                for _, cell in block.cells_and_names():
-                    if cell is not block:
-                        undo.enter_context(_setting(cell, **_recomputing(cell)))
+            for cell, values in self._changes:
+                undo.enter_context(_setting(cell, **values))
             yield
 
 

@@ -102,6 +102,14 @@ def test_what_a_cells_own_bprop_reads_is_recomputed():
     assert manager.report().splitlines()[2].split()[3] == "1.5"
 
 
+def test_blocks_may_share_a_cell_with_its_own_bprop():
+    shared = OwnGradient()
+    plain, _ = build(OwnGradient)
+    step, manager = build(lambda: shared, SwapConfig())
+    np.testing.assert_allclose(train(step, manager, 3), train(plain, None, 3), atol=1e-6)
+    assert "construct" not in vars(shared)
+
+
 def test_the_stages_follow_settings_that_change_and_a_new_workload_starts_over():
     step, manager = build(config=SwapConfig(target_memory=1 << 40))
     manager.config.warmup_step, manager.config.stable_step = 3, 5
