@@ -13,7 +13,7 @@ from ms_optim.lm.config import GPTConfig
 from ms_optim.lm.gpt import GPT
 from ms_optim.lm.run import VALIDATION_BATCHES, build_optimizer
 from ms_optim.lm.text import Corpus
-from ms_optim.optimizers.state import overwrite
+from ms_optim.tensors import overwrite
 from ms_optim.training import TrainStep
 
 _POINTS = 10

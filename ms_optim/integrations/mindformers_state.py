@@ -7,10 +7,9 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor
 
+from ..engine.optimizer import PlannedOptimizer
 from ..optimizers.adamw import FUSED_PREFIXES
-from ..optimizers.base import PlannedOptimizer
-from ..optimizers.state import overwrite
-from ..optimizers.subset import widen
+from ..tensors import overwrite, widen
 
 _OTHER_PREFIX = {**FUSED_PREFIXES, **{fused: plain for plain, fused in FUSED_PREFIXES.items()}}
 

@@ -6,9 +6,9 @@ from typing import Any
 from mindspore import Parameter, Tensor, nn, ops
 
 from .. import checks
+from ..engine import arguments
+from ..engine.optimizer import PlannedOptimizer
 from ..offload import Offload
-from . import arguments
-from .base import PlannedOptimizer
 
 
 class MomentRule(nn.Cell):

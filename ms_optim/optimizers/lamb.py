@@ -5,10 +5,10 @@ from typing import Any
 from mindspore import Tensor, ops
 
 from .. import checks
+from ..engine.optimizer import PlannedOptimizer
 from ..newton_schulz.iteration import divide, total
 from ..offload import Offload
 from .adam import MomentRule
-from .base import PlannedOptimizer
 
 
 class LambRule(MomentRule):

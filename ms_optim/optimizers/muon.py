@@ -8,6 +8,7 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
 from .. import checks
+from ..engine.optimizer import PlannedOptimizer
 from ..model.protocol import MuonModel, check_model
 from ..native import words
 from ..newton_schulz import coefficients
@@ -15,7 +16,6 @@ from ..newton_schulz.batches import choose_precision
 from ..newton_schulz.iteration import divide, total
 from ..offload import Offload
 from .adam import AdamRule
-from .base import PlannedOptimizer
 from .muon_plan import plan_muon
 from .qk_clip import QKClip
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter
 
+from ..engine.plan import Entry, Piece, Run
 from ..model import pieces as splits
 from ..model.routing import MAX_LOGITS, default_route
 from ..newton_schulz.batches import batch_shape
 from ..parallel import ShardLayout, plan_layouts, shapes_are_global
 from ..parallel.agreement import Facts, agree
 from ..parallel.owners import matrix_shape
-from .plan import Entry, Piece, Run
 
 
 def plan_muon(

@@ -5,7 +5,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import ParameterTuple, Tensor, nn
 
-from .subset import widen, write
+from ..engine.subset import write
+from ..tensors import widen
 
 
 class QKClip(nn.Cell):

@@ -8,7 +8,7 @@ from typing import Any
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from mindspore.graph.api import _cell_graph_executor
 
-from ..optimizers.subset import widen
+from ..tensors import widen
 from .buffers import Buffers
 from .gradients import call, pack
 from .loss_scale import Scaler

@@ -9,10 +9,9 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from ..model.routing import MAX_LOGITS
-from ..optimizers.state import overwrite
-from ..optimizers.subset import widen
 from ..parallel import ShardLayout
 from ..parallel.agreement import together
+from ..tensors import overwrite, widen
 from .checkpoint import Item, Saved
 from .rate import constant_rates
 

@@ -15,8 +15,8 @@ from mindspore import Parameter, ParameterTuple, Tensor, nn
 
 from .. import checks
 from ..files import PathLike
-from ..optimizers.state import overwrite
 from ..parallel import ShardLayout, rank, world_size
+from ..tensors import overwrite
 from . import checkpoint, graphs, replicas
 from .buffers import Buffers
 from .gradients import Gradients, Objective, differentiable_dicts, unpack

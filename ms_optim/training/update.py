@@ -7,8 +7,8 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from ..native.kernel import choose_backend
 from ..offload.moments import InFile
-from ..optimizers.subset import widen
 from ..parallel import ShardLayout
+from ..tensors import widen
 from .buffers import Buffers
 from .loss_scale import Scaler
 from .norm import GlobalNorm

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ms_optim import ModelLayout, Muon
-from ms_optim.optimizers import staged
+from ms_optim.engine import staged
 from ms_optim.parallel import ShardLayout
 from ms_optim.parallel.owners import assign_owners
 from tests.msrun import msrun

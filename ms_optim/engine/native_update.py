@@ -10,7 +10,7 @@ from ..native import words
 from ..native.kernel import Kernel
 from ..offload.moments import InFile
 from .plan import Entry
-from .settings import Settings
+from .rates import Settings
 from .staged import Staged
 from .state import State
 

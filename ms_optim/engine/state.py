@@ -8,7 +8,7 @@ from mindspore import Parameter, ParameterTuple, Tensor
 from mindspore.common.initializer import initializer
 
 from ..offload import Offload
-from ..offload.moments import InFile, place_moments
+from ..offload.moments import place_moments
 from ..parallel import ShardLayout, shapes_are_global
 from .plan import Entry, Shape
 
@@ -93,17 +93,6 @@ class State:
         layout = entry.layout if entry.layout.whole_matrices else ShardLayout.whole(())
         self.slots.append(StateSlot(state, replace(layout, local_shape=entry.neurons)))
         return state
-
-
-def overwrite(target: Tensor, values: Tensor) -> None:
-    """Set a tensor in place. After `set_data`, a compiled branch would keep the old memory."""
-    if isinstance(target, InFile) or target.has_init:
-        target.set_data(values)
-    elif target.dtype == ms.bfloat16 or ms.get_context("device_target") != "CPU":
-        with ms._no_grad():
-            target.copy_(values)
-    else:
-        target.asnumpy()[...] = values.asnumpy()
 
 
 def _zeros(name: str, shape: Shape) -> Parameter:

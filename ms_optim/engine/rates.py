@@ -16,7 +16,7 @@ class Settings(nn.Cell):
     Attributes:
         rates: For each parameter, the place of its rate in the result.
         decays: The same for its weight decay.
-        momentum: The place of the scheduled momentum, or -1.
+        momenta: The same for its scheduled momentum, or -1.
     """
 
     def __init__(self, optimizer: nn.Optimizer) -> None:
@@ -30,6 +30,7 @@ class Settings(nn.Cell):
         decays = optimizer.weight_decay
         self.decays = self._add(decays if optimizer.is_group else [decays] * count, _decay_key)
         self.momentum = -1
+        self.momenta = (-1,) * count
 
     def _add(self, values: Sequence[Any], key: Callable[[Any], Any]) -> tuple[int, ...]:
         places: dict[Any, int] = {}
@@ -41,6 +42,16 @@ class Settings(nn.Cell):
 
     def follow_momentum(self, schedule: nn.Cell) -> None:
         (self.momentum,) = self._add([schedule], id)
+        self.momenta = (self.momentum,) * len(self.rates)
+
+    @property
+    def count(self) -> int:
+        return len(self.sources)
+
+    def describe(self, index: int) -> tuple[str, str]:
+        """A parameter's rate and decay, for a summary."""
+        rate, decay = (self.sources[places[index]] for places in (self.rates, self.decays))
+        return rate.describe(), decay.describe()
 
     def rate_schedules(self) -> list[nn.Cell]:
         sources = (self.sources[place] for place in dict.fromkeys(self.rates))
@@ -71,6 +82,9 @@ class _Source(nn.Cell):
     def __init__(self, value: Tensor | Parameter | nn.Cell) -> None:
         super().__init__(auto_prefix=False)
         self.value, self.scheduled = value, isinstance(value, nn.Cell)
+
+    def describe(self) -> str:
+        return type(self.value).__name__ if self.scheduled else f"{float(self.value):.6g}"
 
     def construct(self, step: Tensor) -> Tensor:
         if not self.scheduled:

@@ -6,7 +6,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from .settings import Settings
+from .rates import Settings
 from .state import State
 
 
@@ -25,10 +25,6 @@ class Subset(nn.Cell):
 
     def among(self, params: Any) -> ParameterTuple:
         return ParameterTuple(params[index] for index in self.indices)
-
-
-def widen(value: Tensor) -> Tensor:
-    return value if value.dtype == ms.float32 else value.astype(ms.float32)
 
 
 def read(weight: Parameter, master: Parameter) -> Tensor:

@@ -6,12 +6,13 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
+from ..tensors import widen
 from ..tuples import each, pick
 from .plan import Entry
-from .settings import Settings
+from .rates import Settings
 from .staged import Staged
 from .state import State
-from .subset import Subset, read, widen, write
+from .subset import Subset, read, write
 
 
 class GraphUpdate(nn.Cell):

@@ -1,6 +1,6 @@
 """Checks of what every optimizer takes: parameters, groups, rates, decays and gradients."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -43,8 +43,8 @@ def betas(name: str, value: Any) -> tuple[float, float]:
     return checks.fraction(f"{name}[0]", value[0]), checks.fraction(f"{name}[1]", value[1])
 
 
-def parameters(params: Any, takes_use_muon: bool) -> tuple[list[Any], dict[int, bool]]:
-    """Return what `nn.Optimizer` takes, a tied parameter once, and `use_muon` by parameter id."""
+def parameters(params: Any, rule_keys: Collection[str]) -> tuple[list[Any], dict[int, Any]]:
+    """Return what `nn.Optimizer` takes, a tied parameter once, and rule options by its id."""
     if isinstance(params, nn.Cell | Tensor | str | dict) or not isinstance(params, Iterable):
         raise TypeError(
             "params must be a list of Parameters or of groups, such as "
@@ -57,10 +57,11 @@ def parameters(params: Any, takes_use_muon: bool) -> tuple[list[Any], dict[int, 
         return _distinct(listed), {}
     groups, marked = [], {}
     for number, given in enumerate(listed):
-        group = _group(f"group {number}", given, takes_use_muon)
+        group = _group(f"group {number}", given, rule_keys)
         if "use_muon" in group:
-            mark = checks.flag(f"group {number}: use_muon", group.pop("use_muon"))
-            marked.update({id(param): mark for param in group["params"]})
+            checks.flag(f"group {number}: use_muon", group["use_muon"])
+        options = {key: group.pop(key) for key in rule_keys if key in group}
+        marked.update({id(param): options for param in group.get("params", ())})
         if group.get("params") or "order_params" in group:
             groups.append(group)
     if not any("params" in group for group in groups):
@@ -68,8 +69,8 @@ def parameters(params: Any, takes_use_muon: bool) -> tuple[list[Any], dict[int, 
     return groups, marked
 
 
-def _group(label: str, given: dict[str, Any], takes_use_muon: bool) -> dict[str, Any]:
-    known = (*_GROUP_KEYS, "use_muon") if takes_use_muon else _GROUP_KEYS
+def _group(label: str, given: dict[str, Any], rule_keys: Collection[str]) -> dict[str, Any]:
+    known = (*_GROUP_KEYS, *rule_keys)
     for key in given:
         if key not in known:
             hint = checks.nearest(str(key), known) or f"; use {', '.join(known)}"

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore import Parameter, ParameterTuple, Tensor, ops
 
 from ..model.routing import MAX_LOGITS
 from ..native.kernel import choose_backend
@@ -15,15 +15,15 @@ from ..tables import table
 from ..tuples import each
 from . import arguments
 from .graph_update import GraphUpdate
+from .groups import GroupedOptimizer
 from .native_update import NativeUpdate
 from .plan import Entry
-from .settings import ListedRates, Settings
 from .state import State, StateSlot, overwrite
 
 _check_in_graph = ops.constexpr(arguments.gradients, reuse_result=False, check=False)
 
 
-class PlannedOptimizer(nn.Optimizer):
+class PlannedOptimizer(GroupedOptimizer):
     """A subclass checks its own options, and then calls `_build` with its plan and rules.
 
     Attributes:
@@ -34,18 +34,16 @@ class PlannedOptimizer(nn.Optimizer):
     """
 
     _takes_use_muon = False
-    # What MindFormers' fused AdamW does otherwise: `global_step` before the first update, by how
-    # many updates schedules trail, and other names for the state.
-    first_step = schedule_lag = 0
     _prefixes: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
         self, params: Any, learning_rate: Any, weight_decay: Any, backend: str, offload: Any
     ) -> None:
-        params, marked = arguments.parameters(params, self._takes_use_muon)
-        learning_rate = arguments.rate("learning_rate", learning_rate)
-        super().__init__(learning_rate, params, arguments.decay("weight_decay", weight_decay))
-        self._marked = marked
+        keys = ("use_muon",) if self._takes_use_muon else ()
+        super().__init__(params, learning_rate, weight_decay, keys)
+        self._marked = {
+            id(p): o["use_muon"] for p, o in zip(self.parameters, self.rule_options) if o
+        }
         self.backend = choose_backend(backend)
         if offload is not None and not isinstance(offload, Offload):
             raise TypeError(f"offload must be an Offload, such as Offload('all'), not {offload!r}")
@@ -55,21 +53,9 @@ class PlannedOptimizer(nn.Optimizer):
                 f"the graph back end on {ms.get_context('device_target')}"
             )
         self.offload = offload
-        if self.first_step:
-            self.global_step.set_data(Tensor([self.first_step], ms.int32))
-        self.settings = Settings(self)
         self._names = tuple(param.name for param in self._parameters)
         self._shapes = tuple(tuple(param.shape) for param in self._parameters)
         self._initialised = False
-
-    def _build_single_lr(self, learning_rate: Any, name: str) -> Any:
-        if isinstance(learning_rate, Tensor) and learning_rate.ndim == 1:
-            return ListedRates(learning_rate, name)
-        return super()._build_single_lr(learning_rate, name)
-
-    def _use_parallel_optimizer(self) -> None:
-        # The stock scheme deals whole parameters out to ranks. Ours are sharded by their model.
-        self.use_parallel, self.optim_filter = False, (True,) * self.param_length
 
     def _elementwise(self, rule: str) -> tuple[Entry, ...]:
         """The plan of an optimizer that has one rule."""
@@ -93,24 +79,16 @@ class PlannedOptimizer(nn.Optimizer):
         )
         self.masters = self._state.masters
         self.neuron_v = ParameterTuple(self._state.neurons.values())
-        self._make_update()
-        for schedule in self.settings.rate_schedules():
-            if getattr(schedule, "momentum_schedule", None) is not None:
-                self.cycle_momentum(schedule.momentum_schedule)
-                break
+        self._make_settings([1.0] * len(entries))
+        self._settings_changed()
         return self._state.moments
 
-    def _make_update(self) -> None:
+    def _settings_changed(self) -> None:
+        if self._rules["muon"] is None and self.settings.momentum >= 0:
+            self._rules["adam"].beta2 = 0.99  # as DeepSpeed does
         kind = NativeUpdate if self.backend == "native" else GraphUpdate
         plan = self.entries, self._parameters, self._state, self.settings
         self.update = kind(*plan, **self._rules)
-
-    def cycle_momentum(self, schedule: nn.Cell) -> None:
-        """Take β₁, or Muon's momentum, from `schedule(update index)`. `OneCycle` asks for this."""
-        self.settings.follow_momentum(schedule)
-        if self._rules["muon"] is None:
-            self._rules["adam"].beta2 = 0.99  # as DeepSpeed does
-        self._make_update()
 
     def construct(self, *gradients: Any) -> Tensor:
         """Update the parameters, from their gradients as one tuple or as separate arguments."""
