@@ -1,6 +1,6 @@
 """Reading users' text, and writing files so that a failure never damages what was there."""
 
-import codecs
+import json
 import os
 import secrets
 import shutil
@@ -11,12 +11,6 @@ from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-
 
 def read_text(path: PathLike, what: str, limit: int) -> str:
     """Return the text of a file of at most `limit` bytes, whatever its BOM and line ends."""
@@ -25,12 +19,11 @@ def read_text(path: PathLike, what: str, limit: int) -> str:
         data = file.read(limit + 1)
     if len(data) > limit:
         raise ValueError(f"{name} is over the limit of {limit >> 20} MiB")
-    encoding = next((label for marks, label in _MARKS if data.startswith(marks)), "utf-8")
     try:
-        text = data.decode(encoding).lstrip("\ufeff")
+        text = data.decode(json.detect_encoding(data)).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"{name} is not {encoding.upper()} at byte {error.start}; save it as UTF-8"
+            f"{name} is not {error.encoding.upper()} at byte {error.start}; save it as UTF-8"
         ) from None
     if "\0" in text:
         raise ValueError(f"{name} holds NUL bytes; save it as UTF-8 text")
