@@ -12,13 +12,14 @@ from ..native.kernel import choose_backend
 from ..offload import Offload
 from ..parallel import ShardLayout
 from ..tables import table
+from ..tensors import overwrite
 from ..tuples import each
 from . import arguments
 from .graph_update import GraphUpdate
 from .groups import GroupedOptimizer
 from .native_update import NativeUpdate
 from .plan import Entry
-from .state import State, StateSlot, overwrite
+from .state import State, StateSlot
 
 _check_in_graph = ops.constexpr(arguments.gradients, reuse_result=False, check=False)
 
