@@ -6,15 +6,21 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+FLOAT32_MAX = 3.4028234663852886e38
+INT32_MAX = 2**31 - 1
+
 
 def number(name: str, value: Any, *, positive: bool = False) -> float:
     """Return a finite number that is at least 0, or above 0 if `positive`."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, but got {value!r}")
-    result = float(value)
+    # float() raises OverflowError for an int of over 300 digits.
+    result = math.inf if isinstance(value, int) and value.bit_length() > 1023 else float(value)
     if not math.isfinite(result) or result < 0 or (positive and result == 0):
         bound = "above 0" if positive else "at least 0"
         raise ValueError(f"{name} must be finite and {bound}, but got {value!r}")
+    if result > FLOAT32_MAX:
+        raise ValueError(f"{name} must be within float32's range, but got {value!r}")
     return result
 
 
@@ -27,12 +33,14 @@ def fraction(name: str, value: Any) -> float:
     return float(value)
 
 
-def integer(name: str, value: Any, *, minimum: int = 1) -> int:
-    """Return a whole number that is at least `minimum`."""
+def integer(name: str, value: Any, *, minimum: int = 1, maximum: int | None = None) -> int:
+    """Return a whole number from `minimum` to `maximum`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, but got {value!r}")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {value!r}")
+    if maximum is not None and int(value) > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, but got {value!r}")
     return int(value)
 
 

@@ -1,6 +1,7 @@
 """Checks of what every optimizer takes: parameters, groups, rates, decays and gradients."""
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import mindspore as ms
@@ -9,13 +10,24 @@ from mindspore import Parameter, Tensor, nn
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
 from .. import checks
+from .sources import ListedRates
 
 FLOATS = (ms.float32, ms.float16, ms.bfloat16)
-_GROUP_KEYS = ("params", "lr", "weight_decay", "order_params", "grad_centralization")
+DEFAULT = "default"  # the name of the one group that a plain list of parameters makes
+_STOCK_KEYS = ("params", "lr", "weight_decay", "order_params", "grad_centralization")
 
 
-def rate(name: str, value: Any) -> Any:
-    """A number, a schedule, or a list with one rate for each step."""
+@dataclass(frozen=True)
+class Group:
+    """What a group says beyond the keys that `nn.Optimizer` takes."""
+
+    name: str
+    lr_scale: float = 1.0
+    rule_options: dict[str, Any] = field(default_factory=dict)
+
+
+def rate(name: str, value: Any, stored_as: str) -> Any:
+    """A number or a schedule. A list of rates becomes one, whose Parameter is named `stored_as`."""
     if isinstance(value, LearningRateSchedule):
         return value
     if isinstance(value, Tensor):
@@ -27,7 +39,7 @@ def rate(name: str, value: Any) -> Any:
     rates = [checks.number(f"{name}[{index}]", each) for index, each in enumerate(value)]
     if not rates:
         raise ValueError(f"{name} is an empty list; give one rate for each step")
-    return rates
+    return ListedRates(rates, stored_as)
 
 
 def decay(name: str, value: Any) -> Any:
@@ -43,8 +55,8 @@ def betas(name: str, value: Any) -> tuple[float, float]:
     return checks.fraction(f"{name}[0]", value[0]), checks.fraction(f"{name}[1]", value[1])
 
 
-def parameters(params: Any, rule_keys: Collection[str]) -> tuple[list[Any], dict[int, Any]]:
-    """Return what `nn.Optimizer` takes, a tied parameter once, and rule options by its id."""
+def parameters(params: Any, rule_keys: Collection[str]) -> tuple[list[Any], dict[int, Group]]:
+    """Return what `nn.Optimizer` takes, a tied parameter once, and each one's group by its id."""
     if isinstance(params, nn.Cell | Tensor | str | dict) or not isinstance(params, Iterable):
         raise TypeError(
             "params must be a list of Parameters or of groups, such as "
@@ -54,37 +66,58 @@ def parameters(params: Any, rule_keys: Collection[str]) -> tuple[list[Any], dict
     if not listed:
         raise ValueError("params is empty")
     if not all(isinstance(item, dict) for item in listed):
-        return _distinct(listed), {}
-    groups, marked = [], {}
+        listed = _distinct(listed)
+        return listed, dict.fromkeys(map(id, listed), Group(DEFAULT))
+    stock: list[dict[str, Any]] = []
+    groups: dict[int, Group] = {}
+    names: set[str] = set()
     for number, given in enumerate(listed):
-        group = _group(f"group {number}", given, rule_keys)
-        if "use_muon" in group:
-            checks.flag(f"group {number}: use_muon", group["use_muon"])
-        options = {key: group.pop(key) for key in rule_keys if key in group}
-        marked.update({id(param): options for param in group.get("params", ())})
-        if group.get("params") or "order_params" in group:
-            groups.append(group)
-    if not any("params" in group for group in groups):
+        keys = _stock_keys(f"group {number}", given, rule_keys, len(stock))
+        if "order_params" in keys:
+            stock.append(keys)
+            continue
+        group = _group(number, given, rule_keys)
+        if group.name in names:
+            raise ValueError(f"group {number}: another group is already named {group.name!r}")
+        names.add(group.name)
+        if keys["params"]:
+            stock.append(keys)
+            groups.update(dict.fromkeys(map(id, keys["params"]), group))
+    if not groups:
         raise ValueError("params is empty: no group holds a parameter")
-    return groups, marked
+    return stock, groups
 
 
-def _group(label: str, given: dict[str, Any], rule_keys: Collection[str]) -> dict[str, Any]:
-    known = (*_GROUP_KEYS, *rule_keys)
+def _group(number: int, given: dict[str, Any], rule_keys: Collection[str]) -> Group:
+    label, name = f"group {number}", given.get("name", f"group{number}")
+    if not isinstance(name, str):
+        raise TypeError(f"{label}: name must be a string, but got {name!r}")
+    if not name:
+        raise ValueError(f"{label}: name is empty")
+    if "use_muon" in given:
+        checks.flag(f"{label}: use_muon", given["use_muon"])
+    lr_scale = checks.number(f"{label}: lr_scale", given.get("lr_scale", 1.0))
+    return Group(name, lr_scale, {key: given[key] for key in rule_keys if key in given})
+
+
+def _stock_keys(
+    label: str, given: dict[str, Any], rule_keys: Collection[str], position: int
+) -> dict[str, Any]:
+    known = (*_STOCK_KEYS, "lr_scale", "name", *rule_keys)
     for key in given:
         if key not in known:
             hint = checks.nearest(str(key), known) or f"; use {', '.join(known)}"
             raise ValueError(f"{label}: unknown key {key!r}{hint}")
-    group = dict(given)
-    if "order_params" in group:
-        return {**group, "order_params": _distinct(group["order_params"])}
+    if "order_params" in given:
+        return {**given, "order_params": _distinct(given["order_params"])}
+    group = {key: value for key, value in given.items() if key in _STOCK_KEYS}
     if "params" not in group:
         raise ValueError(f"{label} has no key 'params'")
     if group.get("grad_centralization"):
         raise ValueError(f"{label}: grad_centralization is not supported")
     group["params"] = _distinct(group["params"])
     if "lr" in group:
-        group["lr"] = rate(f"{label}: lr", group["lr"])
+        group["lr"] = rate(f"{label}: lr", group["lr"], f"learning_rate_group_{position}")
     if "weight_decay" in group:
         group["weight_decay"] = decay(f"{label}: weight_decay", group["weight_decay"])
     return group

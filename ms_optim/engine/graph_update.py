@@ -9,7 +9,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from ..tensors import widen
 from ..tuples import each, pick
 from .plan import Entry
-from .rates import Settings
+from .settings import Settings
 from .staged import Staged
 from .state import State
 from .subset import Subset, read, write

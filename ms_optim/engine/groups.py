@@ -4,19 +4,24 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn
+from mindspore import Parameter, Tensor, nn
 
+from .._mindspore.optimizer import UndealtOptimizer
+from ..tuples import pick
 from . import arguments
-from .rates import ListedRates, Settings
+from .rates import Rates
+from .settings import Settings
+from .sources import UpdateIndex
 
 
-class GroupedOptimizer(nn.Optimizer):
+class GroupedOptimizer(UndealtOptimizer):
     """The part of an optimizer that knows its groups and rates, but not its rules.
 
     Args:
         rule_keys: The keys of a group that choose or change a rule, such as "use_muon".
 
     Attributes:
+        rates: Reads and sets each group's rate; see `Rates`.
         rule_options: For each parameter, its group's values for the `rule_keys`.
     """
 
@@ -27,34 +32,46 @@ class GroupedOptimizer(nn.Optimizer):
     def __init__(
         self, params: Any, learning_rate: Any, weight_decay: Any, rule_keys: Collection[str]
     ) -> None:
-        params, options = arguments.parameters(params, rule_keys)
-        learning_rate = arguments.rate("learning_rate", learning_rate)
+        params, groups = arguments.parameters(params, rule_keys)
+        learning_rate = arguments.rate("learning_rate", learning_rate, "learning_rate")
         super().__init__(learning_rate, params, arguments.decay("weight_decay", weight_decay))
-        self.rule_options = tuple(options.get(id(param), {}) for param in self.parameters)
+        self._groups = tuple(groups[id(param)] for param in self.parameters)
+        self._default_rate = learning_rate if isinstance(learning_rate, float) else None
+        self.rule_options = tuple(group.rule_options for group in self._groups)
         if self.first_step:
             self.global_step.set_data(Tensor([self.first_step], ms.int32))
 
-    def _build_single_lr(self, learning_rate: Any, name: str) -> Any:
-        if isinstance(learning_rate, Tensor) and learning_rate.ndim == 1:
-            return ListedRates(learning_rate, name)
-        return super()._build_single_lr(learning_rate, name)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("lr", "learning_rate", "weight_decay", "rates") and "rates" in vars(self):
+            # A Cell writes a Tensor into the Parameter of that name, which does take effect.
+            writes = isinstance(getattr(self, name, None), Parameter) and type(value) is Tensor
+            if not writes:
+                advice = f"use optimizer.rates[{next(iter(self.rates))!r}] = ..., or rates.scale()"
+                raise AttributeError(
+                    f"setting optimizer.{name} would change nothing; "
+                    + ("build it with a decay schedule" if name == "weight_decay" else advice)
+                )
+        super().__setattr__(name, value)
 
-    def _use_parallel_optimizer(self) -> None:
-        # The stock scheme deals whole parameters out to ranks. Ours are sharded by their model.
-        self.use_parallel, self.optim_filter = False, (True,) * self.param_length
-
-    def _make_settings(self, lr_scales: Sequence[float]) -> None:
-        """Set `settings`, given a further factor for each parameter's rate."""
-        self.settings = Settings(self)
-        for schedule in self.settings.rate_schedules():
-            if getattr(schedule, "momentum_schedule", None) is not None:
-                self.settings.follow_momentum(schedule.momentum_schedule)
-                break
-
-    def _settings_changed(self) -> None:
-        """Called when the places in `settings` have changed."""
+    def get_lr(self) -> Any:
+        """The next update's rate; each parameter's, if some group has an `lr`."""
+        rates = self.settings.table.evaluate()
+        if self.is_group_lr:
+            return pick(rates, self.settings.rates)
+        return rates[self.settings.rates[0]]
 
     def cycle_momentum(self, schedule: nn.Cell) -> None:
         """Take β₁, or Muon's momentum, from `schedule(update index)`. `OneCycle` asks for this."""
-        self.settings.follow_momentum(schedule)
+        self.settings = Settings(self, self.rates, [schedule] * len(self.parameters))
         self._settings_changed()
+
+    def _make_settings(self, lr_scales: Sequence[float]) -> None:
+        """Set `rates` and `settings`, given a further factor for each parameter's rate."""
+        index = UpdateIndex(self.global_step, self.first_step, self.schedule_lag)
+        self.rates = Rates(self, index, self._groups, lr_scales, self._default_rate)
+        schedules = map(self.rates.schedule_of, range(len(self.parameters)))
+        momenta = [getattr(schedule, "momentum_schedule", None) for schedule in schedules]
+        self.settings = Settings(self, self.rates, momenta)
+
+    def _settings_changed(self) -> None:
+        """Called when `settings` has been replaced by one with other places."""

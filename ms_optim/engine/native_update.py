@@ -10,7 +10,7 @@ from ..native import words
 from ..native.kernel import Kernel
 from ..offload.moments import InFile
 from .plan import Entry
-from .rates import Settings
+from .settings import Settings
 from .staged import Staged
 from .state import State
 
@@ -95,7 +95,7 @@ class _Writer:
     ) -> None:
         self.entries, self.params, self.state, self.settings = entries, params, state, settings
         self.first_setting = 1 + len(params)
-        self.first_held = self.first_setting + len(settings.sources)
+        self.first_held = self.first_setting + settings.count
         self.held: list[Parameter] = []
         # The outputs follow the held tensors, whose number is known only after a first pass.
         self.outputs = dict.fromkeys(staged, words.NONE)

@@ -15,7 +15,7 @@ from ..newton_schulz.iteration import Iteration
 from ..parallel import Exchange, shapes_are_global
 from ..tuples import each, pick
 from .plan import Entry
-from .rates import Settings
+from .settings import Settings
 from .state import State
 from .subset import Subset, read, write
 

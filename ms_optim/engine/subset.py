@@ -6,7 +6,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from .rates import Settings
+from .settings import Settings
 from .state import State
 
 

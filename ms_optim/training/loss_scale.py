@@ -35,8 +35,8 @@ class LossScale:
     def __post_init__(self) -> None:
         _check_scale("the initial loss scale", self.initial)
         _check_scale("the minimum loss scale", self.minimum)
-        checks.integer("the loss scale's window", self.window)
-        checks.integer("the loss scale's hysteresis", self.hysteresis)
+        checks.integer("the loss scale's window", self.window, maximum=checks.INT32_MAX)
+        checks.integer("the loss scale's hysteresis", self.hysteresis, maximum=checks.INT32_MAX)
         checks.flag("consecutive_hysteresis", self.consecutive_hysteresis)
         if self.minimum > self.initial:
             raise ValueError(

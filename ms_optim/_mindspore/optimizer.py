@@ -1,0 +1,14 @@
+"""Turning off the stock optimizers' way of sharing work among ranks."""
+
+from mindspore import nn
+
+
+class UndealtOptimizer(nn.Optimizer):
+    """An optimizer that `enable_parallel_optimizer` leaves alone.
+
+    The stock scheme deals whole parameters out to ranks, and refuses optimizers that it does not
+    know. Ours are sharded by their model.
+    """
+
+    def _use_parallel_optimizer(self) -> None:
+        self.use_parallel, self.optim_filter = False, (True,) * self.param_length
