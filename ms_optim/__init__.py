@@ -17,7 +17,11 @@ _MODULES = {
         *("MaxLogits", "ModelLayout", "MuonModel", "Shard"),
     ),
     "offload": ("Offload",),
-    "schedules": ("MultiStepLR", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"),
+    "schedules": (
+        *("OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR", "WarmupStableDecayLR"),
+        *("ConstantLR", "CosineAnnealingLR", "ExponentialLR", "LinearLR", "MultiStepLR", "StepLR"),
+        "WithWarmup",
+    ),
     "training": ("LossScale", "TrainStep"),
     "configs": ("from_config",),
     "swap": ("SwapConfig", "SwapManager", "SwapRunningStage"),

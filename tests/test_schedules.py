@@ -76,3 +76,51 @@ def test_multi_step_drops_at_each_milestone():
 def test_a_bad_parameter_is_named(build, error, name):
     with pytest.raises(error, match=name):
         build()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("StepLR", {"step_size": 3, "gamma": 0.5}),
+        ("ExponentialLR", {"gamma": 0.9}),
+        ("LinearLR", {}),
+        ("LinearLR", {"start_factor": 1.0, "end_factor": 0.0, "total_iters": 9}),
+        ("ConstantLR", {}),
+        ("CosineAnnealingLR", {"T_max": 7, "eta_min": 0.01}),
+    ],
+)
+def test_pytorchs_schedules_match_it(name, options):
+    torch = pytest.importorskip("torch", reason="needs the peers extra")
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.2)
+    peer, expected = getattr(torch.optim.lr_scheduler, name)(optimizer, **options), []
+    for _ in range(12):
+        expected.append(peer.get_last_lr()[0])
+        optimizer.step()
+        peer.step()
+    schedule = getattr(schedules, name)(0.2, **options)
+    np.testing.assert_allclose(values(schedule, range(12)), expected, rtol=1e-6, atol=1e-12)
+    assert schedule.peak == 0.2
+
+
+@pytest.mark.parametrize(
+    ("kind", "fall"),
+    [
+        ("linear", [0.75, 0.5, 0.25]),
+        ("cosine", [0.853553, 0.5, 0.146447]),
+        ("1-sqrt", [0.5, 0.292893, 0.133975]),
+    ],
+)
+def test_warm_up_stable_decay(kind, fall):
+    schedule = schedules.WarmupStableDecayLR(2, 8, 2, 4, min_ratio=0.5, decay_type=kind)
+    expected = [0, 1, 2, 2, 2, *(1 + share for share in fall), 1, 1]
+    assert values(schedule, range(10)) == pytest.approx(expected, rel=1e-6)
+    with pytest.raises(ValueError, match=r"warmup_num_steps \+ decay_num_steps, 9"):
+        schedules.WarmupStableDecayLR(2, 8, 5, 4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rise"), [("linear", [1, 2.5]), ("exponential", [1, 2]), ("constant", [1, 1])]
+)
+def test_a_warm_up_before_another_schedule(kind, rise):
+    schedule = schedules.WithWarmup(schedules.StepLR(4, 3, 0.5), 2, 0.25, kind)
+    assert values(schedule, range(4)) == pytest.approx([*rise, 4, 2], rel=1e-6)

@@ -1,21 +1,14 @@
-"""Rate schedules, with the names and the numbers of DeepSpeed's.
-
-Each is called with an update's index k, from 0, as an int32 Tensor. They are graph code without
-branches on k, so a changing rate never compiles anything again.
-"""
+"""The schedules of DeepSpeed, with its names and its numbers."""
 
 import math
-from collections.abc import Iterable
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
-from . import checks
+from .. import checks
+from . import arguments
 
-__all__ = ["MultiStepLR", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"]
-
-_INT32_MAX = 2**31 - 1
 _BELOW_ONE = 1 - 2.0**-24
 
 
@@ -51,23 +44,23 @@ class OneCycle(LearningRateSchedule):
     ) -> None:
         super().__init__()
         self.min_lr = checks.number("cycle_min_lr", cycle_min_lr)
-        self.max_lr = checks.number("cycle_max_lr", cycle_max_lr)
-        _check_order("cycle_min_lr", self.min_lr, "cycle_max_lr", self.max_lr)
+        self.max_lr = self.peak = checks.number("cycle_max_lr", cycle_max_lr)
+        arguments.check_order("cycle_min_lr", self.min_lr, "cycle_max_lr", self.max_lr)
         self.decay_rate = checks.number("decay_lr_rate", decay_lr_rate)
         if cycle_second_step_size is None:
             cycle_second_step_size = cycle_first_step_size
         if cycle_second_stair_count is None:
             cycle_second_stair_count = cycle_first_stair_count
         self.cycle = _Cycle(
-            _count("cycle_first_step_size", cycle_first_step_size, 1),
-            _count("cycle_second_step_size", cycle_second_step_size),
-            _count("cycle_first_stair_count", cycle_first_stair_count),
-            _count("cycle_second_stair_count", cycle_second_stair_count),
-            _count("decay_step_size", decay_step_size),
+            arguments.count("cycle_first_step_size", cycle_first_step_size, 1),
+            arguments.count("cycle_second_step_size", cycle_second_step_size),
+            arguments.count("cycle_first_stair_count", cycle_first_stair_count),
+            arguments.count("cycle_second_stair_count", cycle_second_stair_count),
+            arguments.count("decay_step_size", decay_step_size),
         )
         low = checks.fraction("cycle_min_mom", cycle_min_mom)
         high = checks.fraction("cycle_max_mom", cycle_max_mom)
-        _check_order("cycle_min_mom", low, "cycle_max_mom", high)
+        arguments.check_order("cycle_min_mom", low, "cycle_max_mom", high)
         momentum = _Momentum(self.cycle, low, high, checks.number("decay_mom_rate", decay_mom_rate))
         self.momentum_schedule = momentum if checks.flag("cycle_momentum", cycle_momentum) else None
 
@@ -92,8 +85,8 @@ class WarmupLR(LearningRateSchedule):
     ) -> None:
         super().__init__()
         self.min_lr = checks.number("warmup_min_lr", warmup_min_lr)
-        self.max_lr = checks.number("warmup_max_lr", warmup_max_lr)
-        _check_order("warmup_min_lr", self.min_lr, "warmup_max_lr", self.max_lr)
+        self.max_lr = self.peak = checks.number("warmup_max_lr", warmup_max_lr)
+        arguments.check_order("warmup_min_lr", self.min_lr, "warmup_max_lr", self.max_lr)
         self.warmup = _Warmup(warmup_num_steps, warmup_type)
 
     def construct(self, global_step: Tensor) -> Tensor:
@@ -112,8 +105,8 @@ class WarmupDecayLR(WarmupLR):
         warmup_type: str = "log",
     ) -> None:
         super().__init__(warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type)
-        self.total = _count("total_num_steps", total_num_steps, 1)
-        _check_order("warmup_num_steps", warmup_num_steps, "total_num_steps", self.total)
+        self.total = arguments.count("total_num_steps", total_num_steps, 1)
+        arguments.check_order("warmup_num_steps", warmup_num_steps, "total_num_steps", self.total)
         self.length = max(1, self.total - self.warmup.steps)
 
     def construct(self, global_step: Tensor) -> Tensor:
@@ -138,12 +131,12 @@ class WarmupCosineLR(LearningRateSchedule):
         warmup_type: str = "log",
     ) -> None:
         super().__init__()
-        self.lr = checks.number("lr", lr)
-        self.start = _ratio("warmup_min_ratio", warmup_min_ratio)
-        self.end = _ratio("cos_min_ratio", cos_min_ratio)
+        self.lr = self.peak = checks.number("lr", lr)
+        self.start = arguments.ratio("warmup_min_ratio", warmup_min_ratio)
+        self.end = arguments.ratio("cos_min_ratio", cos_min_ratio)
         self.warmup = _Warmup(warmup_num_steps, warmup_type)
-        total = _count("total_num_steps", total_num_steps, 1)
-        _check_order("warmup_num_steps", warmup_num_steps, "total_num_steps", total)
+        total = arguments.count("total_num_steps", total_num_steps, 1)
+        arguments.check_order("warmup_num_steps", warmup_num_steps, "total_num_steps", total)
         self.length = max(1, total - self.warmup.steps)
 
     def construct(self, global_step: Tensor) -> Tensor:
@@ -153,24 +146,6 @@ class WarmupCosineLR(LearningRateSchedule):
         falling = self.end + (1 - self.end) * ops.sin(left * (math.pi / 2 / self.length)) ** 2
         ratio = ops.where(global_step <= self.warmup.steps, rising, falling)
         return self.lr * ratio * (global_step > 0).astype(ms.float32)
-
-
-class MultiStepLR(LearningRateSchedule):
-    """`lr`, times `gamma` for each of the `milestones` that k has reached."""
-
-    def __init__(self, lr: float, milestones: Iterable[int], gamma: float = 0.1) -> None:
-        super().__init__()
-        lr, gamma = checks.number("lr", lr), checks.number("gamma", gamma)
-        if isinstance(milestones, str) or not isinstance(milestones, Iterable):
-            raise TypeError(f"milestones must be a list of whole numbers, but got {milestones!r}")
-        steps = [_count("each of milestones", milestone) for milestone in milestones]
-        # The leading 0, which every k has reached, keeps the tensors from being empty.
-        self.milestones = Tensor([0, *steps], ms.int32)
-        self.rates = Tensor([0.0] + [lr * gamma**n for n in range(len(steps) + 1)], ms.float32)
-
-    def construct(self, global_step: Tensor) -> Tensor:
-        reached = (global_step.reshape(()) >= self.milestones).astype(ms.int32).sum(dtype=ms.int32)
-        return ops.gather(self.rates, reached, 0).reshape(global_step.shape)
 
 
 class _Cycle(nn.Cell):
@@ -212,7 +187,7 @@ class _Warmup(nn.Cell):
 
     def __init__(self, steps: int, kind: str) -> None:
         super().__init__()
-        self.steps = max(2, _count("warmup_num_steps", steps))
+        self.steps = max(2, arguments.count("warmup_num_steps", steps))
         self.linear = checks.choice("warmup_type", kind, ("log", "linear")) == "linear"
         self.length = float(self.steps) if self.linear else math.log(self.steps)
 
@@ -226,22 +201,3 @@ def _stairs(distance: Tensor, length: int, stairs: int) -> Tensor:
         return distance.astype(ms.float32) / length
     # In whole numbers, or rounding would put a stair's edge one update late.
     return (distance * stairs // length).astype(ms.float32) / stairs
-
-
-def _count(name: str, value: int, minimum: int = 0) -> int:
-    count = checks.integer(name, value, minimum=minimum)
-    if count >= _INT32_MAX:
-        raise ValueError(f"{name} must be below {_INT32_MAX}, but got {count}")
-    return count
-
-
-def _ratio(name: str, value: float) -> float:
-    ratio = checks.number(name, value)
-    if ratio > 1:
-        raise ValueError(f"{name} must be at most 1, but got {value!r}")
-    return ratio
-
-
-def _check_order(low_name: str, low: float, high_name: str, high: float) -> None:
-    if low > high:
-        raise ValueError(f"{low_name}, {low}, must not be above {high_name}, {high}")
