@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore as ms
 import numpy as np
@@ -14,72 +14,102 @@ from mindspore.communication import GlobalComm, get_group_size, get_rank
 from .budget import Offload
 from .scratch import ScratchFile
 
-_FLOAT = 4
-_PAGE = 1024  # in elements; a write that starts inside a page would have to read it first
+_PAGE = 4096  # a write that starts inside a page would have to read it first
+
+
+class Moment(NamedTuple):
+    """A tensor of state that may be offloaded, in float32 or bfloat16."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any = ms.float32
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * (2 if self.dtype == ms.bfloat16 else 4)
 
 
 class InFile:
     """A Parameter whose values are in a file, so that checkpoints see an ordinary tensor.
 
-    MindSpore cannot back a Parameter by a file. This one holds a single unused number, and the
-    methods through which Python code reads and sets it go to the file.
+    Its memory is a mapping of the file, for an operator that is given it. Reading and setting it
+    as a whole go around the mapping: its pages would count as resident, and an I/O error on one
+    of them is a SIGBUS.
+
+    Attributes:
+        offset: Where it starts in the file, in bytes.
     """
 
     file: ScratchFile
+    offset: int
     start: int  # in elements
-    _whole_shape: tuple[int, ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._whole_shape
+    shape: tuple[int, ...]
+    dtype: Any
 
     @property
     def data(self) -> Tensor:
         return Tensor.from_numpy(self.asnumpy())
 
     def asnumpy(self) -> np.ndarray:
-        values = np.empty(self.shape, np.float32)
-        self.file.read(self.start * _FLOAT, values)
+        values = np.empty(self.shape, _numpy_type(self.dtype))
+        self.file.read(self.offset, values)
         return values
 
     def set_data(self, data: Tensor, slice_shape: bool = False) -> Any:
         if tuple(data.shape) != self.shape:
             raise ValueError(f"offloaded state of shape {self.shape} cannot take {data.shape}")
-        values = data if data.dtype == ms.float32 else data.astype(ms.float32)
-        self.file.write(self.start * _FLOAT, values.asnumpy())
+        values = data if data.dtype == self.dtype else data.astype(self.dtype)
+        self.file.write(self.offset, values.asnumpy())
         return self
 
 
-def place_moments(
-    moments: Sequence[tuple[str, tuple[int, ...]]], offload: Offload
-) -> tuple[ScratchFile | None, dict[str, Parameter]]:
-    """Of these names and shapes, create in a file those that the budget covers."""
+def pipeline_stage() -> tuple[int, int]:
+    """This rank's stage and the number of stages, as `Offload.choose` takes them."""
     stages = ms.get_auto_parallel_context("pipeline_stages")
-    stage = get_rank() * stages // get_group_size() if GlobalComm.INITED else 0
-    sizes = [math.prod(shape) for _, shape in moments]
-    starts, end = {}, 0
-    for index in offload.choose([size * _FLOAT for size in sizes], stage, stages):
-        starts[index] = end
-        end += math.ceil(sizes[index] / _PAGE) * _PAGE
-    if not starts:
+    return get_rank() * stages // get_group_size() if GlobalComm.INITED else 0, stages
+
+
+def place_moments(
+    wanted: Sequence[tuple[Any, ...]], offload: Offload
+) -> tuple[ScratchFile | None, dict[str, Parameter]]:
+    """Of these `Moment`s, or tuples of their fields, create in a file those within the budget."""
+    moments = [Moment(*fields) for fields in wanted]
+    offsets, end = {}, 0
+    for index in offload.choose([moment.nbytes for moment in moments], *pipeline_stage()):
+        offsets[index] = end
+        end += math.ceil(moments[index].nbytes / _PAGE) * _PAGE
+    if not offsets:
         return None, {}
     try:
-        file = ScratchFile(offload.directory, end * _FLOAT)
+        file = ScratchFile(offload.directory, end)
+        mapped = file.mapped()
     except OSError as error:
         warnings.warn(
-            f"the optimizer's state stays in memory, since {end * _FLOAT / 2**30:.3g} GiB could "
+            f"the optimizer's state stays in memory, since {end / 2**30:.3g} GiB could "
             f"not be reserved: {error.strerror}",
             stacklevel=2,
         )
         return None, {}
-    return file, {moments[i][0]: _in_file(*moments[i], file, start) for i, start in starts.items()}
+    return file, {
+        moments[index].name: _in_file(moments[index], file, mapped, offset)
+        for index, offset in offsets.items()
+    }
 
 
-def _in_file(name: str, shape: tuple[int, ...], file: ScratchFile, start: int) -> Parameter:
-    moment = Parameter(Tensor([0.0], ms.float32), name, requires_grad=False)
-    moment.__class__ = _subclass(moment.__class__)  # Parameter.__new__ ignores subclasses
-    moment.file, moment.start, moment._whole_shape = file, start, shape
-    return moment
+def _in_file(moment: Moment, file: ScratchFile, mapped: np.ndarray, offset: int) -> Parameter:
+    kind = _numpy_type(moment.dtype)
+    values = mapped[offset : offset + moment.nbytes].view(kind).reshape(moment.shape)
+    param = Parameter(Tensor.from_numpy(np.zeros(1, kind)), moment.name, requires_grad=False)
+    param.set_data(Tensor.from_numpy(values), slice_shape=True)  # the constructor would copy
+    param.__class__ = _subclass(param.__class__)  # Parameter.__new__ ignores subclasses
+    param.file, param.offset, param.start = file, offset, offset // kind.itemsize
+    return param
+
+
+@cache
+def _numpy_type(dtype: Any) -> np.dtype:
+    """MindSpore brings its own NumPy type for bfloat16."""
+    return np.dtype(Tensor(0.0, dtype).asnumpy().dtype)
 
 
 @cache

@@ -1,6 +1,7 @@
 """A private file that cannot outlive its process."""
 
 import errno
+import mmap
 import os
 import tempfile
 import warnings
@@ -12,19 +13,24 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ..files import PathLike
+from ..files import PathLike, expanded
 
 
 class ScratchFile:
-    """`size` bytes of zeros, reserved on disk. It has no name, so even SIGKILL leaves nothing."""
+    """`size` bytes of zeros, reserved on disk. It has no name, so even SIGKILL leaves nothing.
+
+    A forked child would share it with its parent, so there every use of the descriptor fails.
+    """
 
     def __init__(self, directory: PathLike | None, size: int) -> None:
-        self.directory = os.path.abspath(tempfile.gettempdir() if directory is None else directory)
+        directory = tempfile.gettempdir() if directory is None else expanded(directory)
+        self.directory, self.inherited = os.path.abspath(directory), False
         with self._naming_directory():
             os.makedirs(self.directory, exist_ok=True)
             with tempfile.TemporaryFile(dir=self.directory) as file:
                 self.descriptor = os.dup(file.fileno())
             weakref.finalize(self, os.close, self.descriptor)
+        _open_files.add(self)
         self.size = 0
         self.grow(size)
         if file_system(self.directory) in ("tmpfs", "ramfs", "devtmpfs"):
@@ -52,9 +58,17 @@ class ScratchFile:
         with self._naming_directory():
             _transfer(os.pwritev, self.descriptor, np.ascontiguousarray(array), offset)
 
+    def mapped(self) -> np.ndarray:
+        """The file's bytes, in place. They take no memory until they are touched."""
+        with self._naming_directory():
+            return np.frombuffer(mmap.mmap(self.descriptor, self.size), np.uint8)
+
     def error(self, code: int, consequence: str = "") -> OSError:
         """The exception for a failure of this file."""
         place = f"the scratch file in {self.directory!r}"
+        if self.inherited:
+            advice = "in a forked child, build anew whatever offloads or swaps"
+            return OSError(code, f"{place} belongs to the parent process; {advice}")
         return OSError(code, f"{os.strerror(code)}: {place}{consequence}")
 
     @contextmanager
@@ -63,6 +77,22 @@ class ScratchFile:
             yield
         except OSError as error:
             raise self.error(error.errno or errno.EIO) from None
+
+
+_open_files: weakref.WeakSet[ScratchFile] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    # Compiled graphs hold the descriptor's number, and no check in Python comes before them.
+    for file in _open_files:
+        useless = os.open(os.sep, os.O_RDONLY)
+        os.dup2(useless, file.descriptor, inheritable=False)
+        os.close(useless)
+        file.inherited = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
 
 
 def file_system(directory: str) -> str:
