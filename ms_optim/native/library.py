@@ -14,7 +14,8 @@ from .. import checks
 from . import machine, words
 
 PATH = Path(__file__).resolve().with_name("libkernels.native.so")
-INSTRUCTIONS = ("generic", "avx2", "avx512", "avx512_bf16", "amx")  # in the order of csrc/isa.h
+INSTRUCTIONS = ("generic", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx")
+_SELF_CHECK = {"float32": 1e-5, "bfloat16": 2e-2, "int16": 1e-3}  # the most relative error
 _ERRORS = {1: ValueError, 2: MemoryError}
 
 
@@ -51,7 +52,7 @@ class Library:
             raise Unavailable(f"its library does not load: {error}") from None
         self._c.mso_message.restype = ctypes.c_char_p
         self._c.mso_workspace.restype = self._c.mso_take_work.restype = ctypes.c_int64
-        if self._c.mso_version() != words.VERSION or not hasattr(self._c, "mso_use_panels"):
+        if self._c.mso_version() != words.VERSION or not self._enums_agree():
             raise Unavailable("its library was built from other sources; install ms_optim again")
         self.supported = tuple(
             name for index, name in enumerate(INSTRUCTIONS) if self._c.mso_supports(index)
@@ -121,6 +122,21 @@ class Library:
             message = f"the native kernel failed: {self._c.mso_message().decode()}"
             raise _ERRORS.get(status, RuntimeError)(message)
 
+    def _enums_agree(self) -> bool:
+        """Whether the C++ numbers each choice as Python does. It spells "avx2" as kAvx2."""
+        for symbol, names in (
+            ("mso_instruction_names", INSTRUCTIONS),
+            ("mso_precision_names", words.PRECISIONS),
+            ("mso_blas_names", machine.BLAS_KINDS),
+        ):
+            if (listing := getattr(self._c, symbol, None)) is None:
+                return False
+            listing.restype = ctypes.c_char_p
+            expected = [f"k{name.replace('_', '')}" for name in names]
+            if listing().decode().lower().split(", ") != expected:
+                return False
+        return True
+
     def _choose_blas(self) -> None:
         # oneDNN is MindSpore's private copy, so nothing about it is taken on trust.
         forced = os.environ.get("MS_OPTIM_BLAS")
@@ -143,7 +159,7 @@ class Library:
             if name == "avx512_bf16" and "AuthenticAMD" not in machine.cpu_info("vendor_id"):
                 continue
             self.use_instructions(name)
-            if self._error("float32") < 1e-5 and self._error("bfloat16") < 2e-2:
+            if all(self._error(precision) < bound for precision, bound in _SELF_CHECK.items()):
                 return
             warnings.warn(f"ms_optim does not use {name}: it failed its self-check", stacklevel=2)
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-BLAS_KINDS = ("onednn", "openblas")  # in the order of csrc/blas.h
+BLAS_KINDS = ("onednn", "openblas")
 
 
 def thread_count() -> int:

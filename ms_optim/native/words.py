@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 VERSION = 1
-PRECISIONS = ("float32", "bfloat16", "mindformers")
+PRECISIONS = ("float32", "bfloat16", "mindformers", "int16")
 RULES = ("adam", "lamb", "muon", "momentum")
 NONE = -1  # in place of a tensor's index
 

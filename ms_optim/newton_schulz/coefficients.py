@@ -44,6 +44,14 @@ _POLAR_EXPRESS = (
 )
 # DeepSeek-AI's hybrid iteration for DeepSeek-V4.
 _DEEPSEEK_V4 = (_JORDAN,) * 8 + ((2.0, -1.5, 0.5),) * 2
+# The cubic steps of arXiv 2606.00371, as NVIDIA's Emerging-Optimizers lists them.
+_CUBIC5 = (
+    (3.3656576, -3.3420992, 0.0),
+    (2.5744352, -1.4957376, 0.0),
+    (2.5368962, -1.4312570, 0.0),
+    (2.4418906, -1.2764040, 0.0),
+    (2.2230472, -0.9630650, 0.0),
+)
 
 # Each set's table and its own number of steps.
 SETS: dict[str, tuple[Sequence[Triple], int]] = {
@@ -51,10 +59,12 @@ SETS: dict[str, tuple[Sequence[Triple], int]] = {
     "you": (_YOU, 5),
     "polar_express": (_POLAR_EXPRESS, 5),
     "deepseek_v4": (_DEEPSEEK_V4, 10),
+    "cubic5": (_CUBIC5, 5),
 }
 
 # Between restarts, rounding errors grow with the product of the a's.
 _FLOAT32_GROWTH, _BFLOAT16_GROWTH = 48.0, 17.0
+_CUBIC_SAFETY = 1.01
 _DIVERGED = 10.0  # no useful iteration takes a singular value this far
 
 
@@ -75,8 +85,16 @@ def resolve(coefficients: Any, steps: int | None = None) -> tuple[Triple, ...]:
 
 
 def with_restarts(triples: Sequence[Triple], precision: str) -> tuple[Step, ...]:
-    """Mark the steps after which the Gram form goes back to the matrix. The last always is one."""
-    if precision == "float32":
+    """The steps as `precision` runs them, each with whether the Gram form restarts after it.
+
+    The last always does.
+    """
+    if precision in ("bfloat16", "mindformers"):
+        triples = [*map(_with_margin, triples[:-1]), triples[-1]]
+    if precision == "int16":
+        # With the long stretch first, Jordan's set has a third of the other order's error.
+        ends = {*_stretches(triples, _FLOAT32_GROWTH, 3), len(triples)}
+    elif precision == "float32":
         # Counted from the end, the short stretch comes first, where the spectrum is widest.
         starts = _stretches(triples[::-1], _FLOAT32_GROWTH, 3)
         ends = {len(triples) - start for start in starts}
@@ -86,6 +104,12 @@ def with_restarts(triples: Sequence[Triple], precision: str) -> tuple[Step, ...]
         later = _stretches(triples[first:][::-1], _BFLOAT16_GROWTH, 2)
         ends = {first, *(len(triples) - start for start in later)}
     return tuple((*triple, index + 1 in ends) for index, triple in enumerate(triples))
+
+
+def _with_margin(triple: Triple) -> Triple:
+    """A step of cubic5 turns negative within 1% of its largest input, and bfloat16 errs as much."""
+    a, b, _ = triple
+    return (a / _CUBIC_SAFETY, b / _CUBIC_SAFETY**3, 0.0) if triple in _CUBIC5 else triple
 
 
 def _stretches(triples: Sequence[Triple], growth: float, longest: int) -> list[int]:

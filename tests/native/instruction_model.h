@@ -10,6 +10,7 @@
 
 #define _IMMINTRIN_H_INCLUDED
 #define MSO_BF16_INSTRUCTIONS_H
+#define MSO_INT16_INSTRUCTIONS_H
 #define MSO_AVX512
 #define MSO_BF16
 #define __builtin_cpu_supports(feature) (feature[3] == '5' || __builtin_cpu_supports(feature))
@@ -77,6 +78,21 @@ inline __m512i narrow(__m512 low, __m512 high) {
 inline __m512 dot_pairs(__m512 sum, __m512i a, __m512i b) {
   return sum + (__m512)(a & 0xFFFF0000) * (__m512)(b & 0xFFFF0000) +
          (__m512)(a << 16) * (__m512)(b << 16);
+}
+
+template <class Words>
+void add_pairs_vnni(Words& sums, const Words& a, const Words& b) {
+  for (int lane = 0; lane < 16; ++lane) {
+    const auto product = [&](int shift) {
+      return std::int64_t{std::int16_t(a[lane] >> shift)} * std::int16_t(b[lane] >> shift);
+    };
+    sums[lane] = sums[lane] + product(0) + product(16);  // wraps, as the instruction does
+  }
+}
+
+template <class Words>
+void add_pairs_avx512(Words& sums, const Words& a, const Words& b) {
+  add_pairs_vnni(sums, a, b);
 }
 
 inline thread_local __m512i tile_rows[8][16];

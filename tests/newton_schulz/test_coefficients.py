@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ms_optim.native.words import PRECISIONS
 from ms_optim.newton_schulz.coefficients import SETS, resolve, with_restarts
 
 # Where singular values in [0.01, 1] land, to three decimals, as the sets' authors designed them.
@@ -11,6 +12,7 @@ BANDS = {
     "you": (0.977, 1.033),
     "polar_express": (0.845, 1.125),
     "deepseek_v4": (0.999, 1.001),
+    "cubic5": (0.774, 1.301),
 }
 
 
@@ -24,17 +26,26 @@ def test_each_set_lands_in_its_band(name):
     assert high - 2e-3 < s.max() <= high
 
 
-@given(st.sampled_from(list(SETS)), st.integers(1, 30), st.sampled_from(["float32", "bfloat16"]))
+@given(st.sampled_from(list(SETS)), st.integers(1, 30), st.sampled_from(PRECISIONS))
 def test_restarts_are_never_far_apart_and_end_the_iteration(name, steps, precision):
     marks = "".join(".R"[step[3]] for step in with_restarts(resolve(name, steps), precision))
     assert len(marks) == steps
     assert marks.endswith("R")
-    assert ("..." if precision == "float32" else "..") not in marks
+    assert ("..." if precision in ("float32", "int16") else "..") not in marks
 
 
 def test_jordans_five_steps_restart_after_the_second():
     assert [step[3] for step in with_restarts(resolve("jordan"), "float32")] == [0, 1, 0, 0, 1]
     assert [step[3] for step in with_restarts(resolve("jordan"), "bfloat16")] == [0, 1, 1, 0, 1]
+    assert [step[3] for step in with_restarts(resolve("jordan"), "int16")] == [0, 0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "mindformers"])
+def test_cubic5_survives_an_error_of_one_percent_before_each_step_in_bfloat16(precision):
+    s = np.linspace(0.01, 1, 10_000)
+    for a, b, _, _ in with_restarts(resolve("cubic5"), precision):
+        s = a * (1.01 * s) + b * (1.01 * s) ** 3
+    assert 0.7 < s.min() < s.max() < 1.301
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,9 @@ MSO_OPERATOR(mso_swap_out, swap_out)
 MSO_OPERATOR(mso_swap_in, swap_in)
 
 MSO_EXPORT Size mso_version() { return kPlanVersion; }
+MSO_EXPORT const char* mso_instruction_names() { return kIsaNames; }
+MSO_EXPORT const char* mso_precision_names() { return kPrecisionNames; }
+MSO_EXPORT const char* mso_blas_names() { return kBlasNames; }
 MSO_EXPORT const char* mso_message() { return message; }
 MSO_EXPORT int mso_supports(int isa) { return supported(static_cast<Isa>(isa)); }
 MSO_EXPORT int mso_take_file_error() { return file_error.exchange(0); }

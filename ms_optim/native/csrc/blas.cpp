@@ -19,7 +19,7 @@ void use_blas(Blas kind, void* sgemm) { library = kind, function = sgemm; }
 void gemm(Size rows, Size columns, Size depth, float scale, Operand a, Operand b, float* out,
           Size stride) {
   require(function, "no BLAS has been loaded");
-  if (library == Blas::kCblas) {
+  if (library == Blas::kOpenBlas) {
     reinterpret_cast<Cblas*>(function)(kRowMajor, a.transposed ? kTransposed : kPlain,
                                        b.transposed ? kTransposed : kPlain, rows, columns, depth,
                                        scale, a.data, a.stride, b.data, b.stride, 0, out, stride);

@@ -5,7 +5,7 @@
 
 namespace mso {
 
-enum class Blas { kOneDnn, kCblas };
+MSO_SHARED_ENUM(Blas, kOneDnn, kOpenBlas);
 
 // `sgemm` is the address of dnnl_sgemm or of cblas_sgemm.
 void use_blas(Blas kind, void* sgemm);

@@ -2,8 +2,6 @@
 
 #include <atomic>
 
-#include "common.h"
-
 #ifdef MSO_X86
 #include "bf16_instructions.h"
 #endif
@@ -26,8 +24,10 @@ bool supported(Isa isa) {
     case Isa::kAvx512:
       return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
              __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+    case Isa::kAvx512Vnni:
+      return supported(Isa::kAvx512) && __builtin_cpu_supports("avx512vnni");
     case Isa::kAvx512Bf16:
-      return supported(Isa::kAvx512) && has_avx512_bf16();
+      return supported(Isa::kAvx512Vnni) && has_avx512_bf16();
     case Isa::kAmx:
       return supported(Isa::kAvx512Bf16) && enable_amx();
   }

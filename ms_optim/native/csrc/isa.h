@@ -1,6 +1,8 @@
 // The instruction set, chosen at run time.
 #pragma once
 
+#include "common.h"
+
 // The bfloat16 instructions need GCC 11 or Clang 12. An older compiler still builds the rest.
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 #define MSO_X86 1
@@ -13,8 +15,8 @@
 
 namespace mso {
 
-// In the order of native/library.py's INSTRUCTIONS.
-enum class Isa { kGeneric, kAvx2, kAvx512, kAvx512Bf16, kAmx };
+// Each includes those before it.
+MSO_SHARED_ENUM(Isa, kGeneric, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx);
 
 bool supported(Isa isa);
 Isa current_isa();

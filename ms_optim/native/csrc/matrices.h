@@ -14,8 +14,6 @@ struct Shape {
   Size shorter() const { return std::min(rows, columns); }
   Size longer() const { return std::max(rows, columns); }
   bool tall() const { return rows > columns; }
-  // Nearer to square it saves little, and its four small matrices would be the larger part.
-  bool suits_gram_form() const { return longer() >= 2 * shorter(); }
 };
 
 // A rectangle of a matrix, by its rows and columns.
@@ -45,6 +43,9 @@ class Products {
   // From row-major to the products' own order, and back. `x` may change places with `spare`.
   virtual void pack(float*& x, float*& spare) const = 0;
   virtual void unpack(float*& x, float*& spare) const = 0;
+
+  // Calls `visit` on parts that cover a small matrix.
+  virtual void for_parts(const Finish& visit) const = 0;
 
   // out = scale · X · Xᵀ
   virtual void gram(const float* x, float scale, float* out, const Finish& finish) const = 0;

@@ -1,27 +1,17 @@
 // The Newton-Schulz iteration on one matrix, in this thread's workspace.
-//
-// With X wide, a step is X <- Z·X, where Z = a·I + b·R + c·R² and R = X·Xᵀ. The Gram form takes
-// several steps on the small matrices alone, by R <- Z·R·Z and Q <- Z·Q, and then X <- Q·X once.
-// The standard form is the Gram form with a restart after every step.
 #pragma once
 
 #include <vector>
 
-#include "matrices.h"
+#include "gram_form.h"
 
 namespace mso {
 
-// In the order of native/words.py's PRECISIONS.
-enum class Precision { kFloat32, kBfloat16, kMindFormers };
-
-struct Step {
-  float a, b, c;
-  bool restart;  // whether the Gram form goes back to X after this step
-};
+MSO_SHARED_ENUM(Precision, kFloat32, kBfloat16, kMindFormers, kInt16);
 
 struct Iteration {
   Precision precision;
-  std::vector<Step> steps;
+  std::vector<Step> steps;  // the last ends with a restart
 };
 
 // Where the caller puts the row-major matrix, before it calls `orthogonalize`.

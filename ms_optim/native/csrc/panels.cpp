@@ -17,44 +17,30 @@ constexpr Size kTallestBand = 192, kWidestTask = 384;
 
 bool allowed = true;
 
+// Calls compute(patch) on patches that cover a matrix, or its lower half. Each is in one band.
+template <class Compute>
+void share(const Grid& grid, Size side, Size depth, bool lower, const Compute& compute) {
+  const Size blocks = lower ? grid.rows * (grid.rows + 1) / 2 : grid.rows * grid.columns;
+  const Size multiplications = blocks * depth * grid.block * side;
+  count_work(2 * multiplications);
+  const bool shared = multiplications > kSmallestTask;
+  const Size even = shared ? ceil_div(blocks, 2 * thread_count() * grid.height) : grid.columns;
+  const Size width = std::min(even, kWidestTask / side);
+  std::vector<Patch> patches;
+  for (Size index = grid.bands() - 1; index >= 0; --index) {
+    const Size end = lower ? grid.band(index).end : grid.columns;
+    for (Size group = 0; group * width < end; ++group) {
+      patches.push_back({grid.band(index), nth_range(group, width, end)});
+    }
+  }
+  if (shared) return parallel_for(patches.size(), [&](Size index) { compute(patches[index]); });
+  for (Patch patch : patches) compute(patch);
+}
+
 }  // namespace
 
 bool has_panels() { return allowed && current_isa() >= Isa::kAvx2; }
 void use_panels(bool value) { allowed = value; }
-
-// Where the blocks of a matrix lie: in bands of rows, and within a band column by column. Such a
-// column is a panel. X is kept tall, whichever way the caller's lies, and is padded with zeros.
-struct PanelProducts::Grid {
-  Size rows, columns, height;  // in blocks; `height` is a band's
-  Size block;                  // in floats
-
-  Size bands() const { return ceil_div(rows, height); }
-  Range band(Size index) const { return nth_range(index, height, rows); }
-  Size at(Range band, Size row, Size column) const {
-    return (band.begin * columns + column * band.size() + row - band.begin) * block;
-  }
-  Size at(Size row, Size column) const { return at(band(row / height), row, column); }
-
-  // Calls compute(patch) on patches that cover the matrix, or its lower half. Each is in one band.
-  template <class Compute>
-  void share(Size side, Size depth, bool lower, const Compute& compute) const {
-    const Size blocks = lower ? rows * (rows + 1) / 2 : rows * columns;
-    const Size multiplications = blocks * depth * block * side;
-    count_work(2 * multiplications);
-    const bool shared = multiplications > kSmallestTask;
-    const Size even = shared ? ceil_div(blocks, 2 * thread_count() * height) : columns;
-    const Size width = std::min(even, kWidestTask / side);
-    std::vector<Patch> patches;
-    for (Size index = bands() - 1; index >= 0; --index) {
-      const Size end = lower ? band(index).end : columns;
-      for (Size group = 0; group * width < end; ++group) {
-        patches.push_back({band(index), nth_range(group, width, end)});
-      }
-    }
-    if (shared) return parallel_for(patches.size(), [&](Size index) { compute(patches[index]); });
-    for (Patch patch : patches) compute(patch);
-  }
-};
 
 PanelProducts::PanelProducts(Shape shape)
     : shape_(shape),
@@ -62,9 +48,9 @@ PanelProducts::PanelProducts(Shape shape)
       m_(ceil_div(shape.longer(), side_)),
       n_(ceil_div(shape.shorter(), side_)) {}
 
-PanelProducts::Grid PanelProducts::grid(Size rows) const {
-  const Size bands = ceil_div(rows, kTallestBand / side_);
-  return {rows, n_, ceil_div(rows, bands), side_ * side_};
+// X is kept tall, whichever way the caller's lies, and is padded with zeros.
+Grid PanelProducts::grid(Size rows) const {
+  return Grid::in_bands(rows, n_, kTallestBand / side_, side_ * side_);
 }
 
 // Calls visit(offset when row-major, offset when packed, shape when row-major) on X's blocks.
@@ -104,6 +90,13 @@ void PanelProducts::unpack(float*& x, float*& spare) const {
   std::swap(x, spare);
 }
 
+void PanelProducts::for_parts(const Finish& visit) const {
+  const Grid square = grid(n_);
+  for (Size i = 0; i < n_; ++i) {
+    for (Size j = 0; j < n_; ++j) visit({square.at(i, j), side_, side_, side_, i == j});
+  }
+}
+
 void PanelProducts::gram(const float* x, float scale, float* out, const Finish& finish) const {
   lower_half(x, x, m_, scale, out, finish);
 }
@@ -119,7 +112,7 @@ void PanelProducts::symmetric(const float* a, const float* b, float* out,
 void PanelProducts::lower_half(const float* a, const float* b, Size depth, float scale, float* out,
                                const Finish& finish) const {
   const Grid factors = grid(depth), result = grid(n_);
-  result.share(side_, depth, true, [&](Patch patch) {
+  share(result, side_, depth, true, [&](Patch patch) {
     for (Size pass = 0; pass < factors.bands(); ++pass) {
       const Range k = factors.band(pass);
       for (Size j = patch.columns.begin; j < patch.columns.end; ++j) {
@@ -140,7 +133,7 @@ void PanelProducts::lower_half(const float* a, const float* b, Size depth, float
 void PanelProducts::transform(const float* q, const float* x, float scale, float* out,
                               const Finish& finish) const {
   const Grid tall = grid(m_), square = grid(n_);
-  tall.share(side_, n_, false, [&](Patch patch) {
+  share(tall, side_, n_, false, [&](Patch patch) {
     const Range rows = patch.rows;
     for (Size pass = 0; pass < square.bands(); ++pass) {
       const Range k = square.band(pass);

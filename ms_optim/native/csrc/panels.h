@@ -5,6 +5,7 @@
 // each product writes its result in the order in which the next one reads it.
 #pragma once
 
+#include "grid.h"
 #include "matrices.h"
 
 namespace mso {
@@ -22,14 +23,13 @@ class PanelProducts final : public Products {
   Size small() const override { return n_ * n_ * side_ * side_; }
   void pack(float*& x, float*& spare) const override;
   void unpack(float*& x, float*& spare) const override;
+  void for_parts(const Finish& visit) const override;
   void gram(const float* x, float scale, float* out, const Finish& finish) const override;
   void symmetric(const float* a, const float* b, float* out, const Finish& finish) const override;
   void transform(const float* q, const float* x, float scale, float* out,
                  const Finish& finish) const override;
 
  private:
-  struct Grid;
-
   Grid grid(Size rows) const;
   void lower_half(const float* a, const float* b, Size depth, float scale, float* out,
                   const Finish& finish) const;

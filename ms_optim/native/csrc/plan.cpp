@@ -31,7 +31,7 @@ class Reader {
   }
 
   Iteration iteration() {
-    Iteration result{static_cast<Precision>(within(0, 2)), std::vector<Step>(count())};
+    Iteration result{static_cast<Precision>(within(0, 3)), std::vector<Step>(count())};
     for (Step& step : result.steps) step = {single(), single(), single(), flag()};
     require(!result.steps.empty() && result.steps.back().restart, "the iteration does not end");
     return result;

@@ -16,6 +16,7 @@ class BlasProducts final : public Products {
   Size small() const override { return n_ * n_; }
   void pack(float*&, float*&) const override {}
   void unpack(float*&, float*&) const override {}
+  void for_parts(const Finish& visit) const override { visit({0, n_, n_, n_, true}); }
   void gram(const float* x, float scale, float* out, const Finish& finish) const override;
   void symmetric(const float* a, const float* b, float* out, const Finish& finish) const override;
   void transform(const float* q, const float* x, float scale, float* out,

@@ -6,7 +6,7 @@
 
 namespace mso {
 Size tile_workspace(Shape) { return INT64_MAX; }
-float* iterate_on_tiles(float*, Shape, float, const Iteration&) { return nullptr; }
+float* iterate_on_tiles(float*, Shape, float, const std::vector<Step>&) { return nullptr; }
 }  // namespace mso
 
 #else
@@ -23,6 +23,7 @@ namespace {
 constexpr Size kDepth = 24, kGroup = 8, kStrip = 4;
 // In products of two blocks. Below it, waking another thread costs more than it gives.
 constexpr Size kSmallestShared = 2048;
+constexpr int kLongestInTiles = 2;  // more steps between restarts would lose too many digits
 constexpr Size kBlockFloats = sizeof(Block) / sizeof(float);
 
 // Blocks in rows of `depth`, the summed index running fastest.
@@ -46,11 +47,13 @@ MSO_BF16 void multiply_patch(Panels left, Panels right, Patch patch, bool lower,
   std::optional<Tiles> tiles;
   if (current_isa() == Isa::kAmx) tiles.emplace();
   const auto [rows, columns] = patch;
-  const Size passes = ceil_div(left.depth, kDepth), step = ceil_div(left.depth, passes);
+  // With no depth, one pass clears the sums.
+  const Size passes = std::max<Size>(ceil_div(left.depth, kDepth), 1),
+             step = ceil_div(left.depth, passes);
   const Size kept = passes > 1 ? rows.size() * columns.size() * kSide * kSide : 0;
   Sums only, *partial = reinterpret_cast<Sums*>(scratch().floats(kept));
   Size products = 0;
-  for (Size pass = 0; pass * step < left.depth; ++pass) {
+  for (Size pass = 0; pass < passes; ++pass) {
     const Range k = nth_range(pass, step, left.depth);
     for (Size i = rows.begin; i < rows.end; ++i) {
       for (Size j = columns.begin; j < columns.end && !(lower && j > i); ++j) {
@@ -69,44 +72,39 @@ MSO_BF16 void multiply_patch(Panels left, Panels right, Patch patch, bool lower,
 }
 
 // The iteration's matrices. X is wide here, n × m blocks, whichever way the caller's lies.
-class Tiled {
+class Tiled final : public Operands {
  public:
-  Tiled(float* matrix, Shape shape)
+  Tiled(float* matrix, Shape shape, int stretch)
       : matrix_(matrix),
         shape_(shape),
         n_(ceil_div(shape.shorter(), kSide)),
         m_(ceil_div(shape.longer(), kSide)) {
-    // R lies where the caller's matrix did: that is read before R exists and written after it.
-    r_ = {panels(n_, n_), panels(n_, n_)};
+    // Slot 1 lies where the caller's matrix did: that is read before it and written after it.
+    small_[1] = {panels(n_, n_), panels(n_, n_)};
     used_ = std::max(used_, ceil_div(shape.size(), 16) * 16);
     x_ = panels(n_, m_), transposed_ = panels(n_, m_), columns_ = panels(m_, n_);
-    z_.left = panels(n_, n_);
-    if (shape.suits_gram_form()) {
-      z_.right = panels(n_, n_), second_.left = panels(n_, n_), q_.left = panels(n_, n_);
-    }
-    for (Symmetric* each : {&r_, &z_, &second_, &q_}) each->diagonal = take(n_ * kSide);
+    small_[0].left = panels(n_, n_);
+    if (stretch > 1) small_[0].right = panels(n_, n_), small_[2].left = panels(n_, n_);
+    for (Symmetric& each : small_) each.diagonal = take(n_ * kSide);
   }
 
   Size used() const { return used_; }
 
-  void run(float scale, const std::vector<Step>& steps) {
-    share(ceil_div(shape_.rows, kSide), [&](Size band) { pack(band); });
-    for (std::size_t index = 0; index < steps.size(); ++index, scale = 1) {
-      gram(scale * scale);
-      product(r_, r_, steps[index], z_);
-      const bool two_steps = shape_.suits_gram_form() && !steps[index].restart;
-      if (two_steps) {
-        constexpr Step kPlain{0, 0, 1, false};
-        product(z_, r_, kPlain, q_);
-        product(q_, z_, kPlain, r_);
-        product(r_, r_, steps[++index], second_);
-        product(second_, z_, kPlain, q_);
-      }
-      const bool last = index + 1 == steps.size();
-      share(ceil_div(m_, kStrip), [&](Size strip) {
-        transform(two_steps ? q_ : z_, scale, nth_range(strip, kStrip, m_), last);
-      });
-    }
+  void pack(float scale) {
+    scale_ = scale;
+    share(ceil_div(shape_.rows, kSide), [&](Size band) { pack_band(band); });
+  }
+
+  void gram(int out) override { gram(scale_ * scale_, small_[out]); }
+
+  void combine(int u, int v, Step step, int out) override {
+    product(small_[u], small_[v], step, small_[out]);
+  }
+
+  void transform(bool last) override {
+    share(ceil_div(m_, kStrip),
+          [&](Size strip) { transform(small_[0], scale_, nth_range(strip, kStrip, m_), last); });
+    scale_ = 1;
   }
 
  private:
@@ -124,7 +122,7 @@ class Tiled {
     for (Size index = 0; index < count; ++index) task(index);
   }
 
-  MSO_BF16 void pack(Size band) {
+  MSO_BF16 void pack_band(Size band) {
     const Range rows = nth_range(band, kSide, shape_.rows);
     for (Size index = 0; index * kSide < shape_.columns; ++index) {
       const Range columns = nth_range(index, kSide, shape_.columns);
@@ -186,22 +184,23 @@ class Tiled {
     });
   }
 
-  // R = scale · X · Xᵀ
-  void gram(float scale) const {
+  // out = scale · X · Xᵀ
+  void gram(float scale, const Symmetric& out) const {
     lower_half(x_, transposed_, [&](Size i, Size j, Sums& sums) MSO_BF16 {
       for (auto& row : sums.at) {
         for (float& sum : row) sum *= scale;
       }
       for (int row = 0; i == j && row < kSide; ++row) {
-        r_.diagonal[i * kSide + row] = std::exchange(sums.at[row][row], 0);
+        out.diagonal[i * kSide + row] = std::exchange(sums.at[row][row], 0);
       }
-      store(r_, i, j, sums);
+      store(out, i, j, sums);
     });
   }
 
   // out = a·I + b·U + c·U·V
   void product(const Symmetric& u, const Symmetric& v, Step step, const Symmetric& out) const {
-    lower_half(u.left, v.right, [&](Size i, Size j, Sums& sums) MSO_BF16 {
+    const Panels left{u.left.blocks, step.c == 0 ? 0 : n_};
+    lower_half(left, v.right, [&](Size i, Size j, Sums& sums) MSO_BF16 {
       const float *u_diagonal = u.diagonal + i * kSide, *v_diagonal = v.diagonal + j * kSide;
       const Block &u_block = u.left(i, j), &v_block = v.left(i, j);
       for (int column = 0; column < kSide; column += 16) {
@@ -250,15 +249,24 @@ class Tiled {
   const Size n_, m_;
   Size used_ = 0;
   Panels x_, transposed_, columns_;  // X as a left factor; Xᵀ and X as right factors
-  Symmetric r_, z_, second_, q_;
+  Symmetric small_[kLongestInTiles + 1];
+  float scale_ = 1;  // what X has yet to be multiplied by
 };
+
+int stretch_for(Shape shape) {
+  return choose_stretch(shape, kLongestInTiles,
+                        [&](int k) { return Tiled(nullptr, shape, k).used(); });
+}
 
 }  // namespace
 
-Size tile_workspace(Shape shape) { return Tiled(nullptr, shape).used(); }
+Size tile_workspace(Shape shape) { return Tiled(nullptr, shape, stretch_for(shape)).used(); }
 
-float* iterate_on_tiles(float* x, Shape shape, float scale, const Iteration& iteration) {
-  Tiled(x, shape).run(scale, iteration.steps);
+float* iterate_on_tiles(float* x, Shape shape, float scale, const std::vector<Step>& steps) {
+  const int stretch = stretch_for(shape);
+  Tiled operands(x, shape, stretch);
+  operands.pack(scale);
+  take_steps(operands, steps, stretch);
   return x;
 }
 

@@ -5,7 +5,7 @@
 // Here each result block goes straight from its sums into the forms that the next product reads.
 #pragma once
 
-#include "newton_schulz.h"
+#include "gram_form.h"
 
 namespace mso {
 
@@ -13,6 +13,6 @@ namespace mso {
 Size tile_workspace(Shape shape);
 
 // Orthogonalises scale · x in place. The Gram form takes at most two steps between restarts.
-float* iterate_on_tiles(float* x, Shape shape, float scale, const Iteration& iteration);
+float* iterate_on_tiles(float* x, Shape shape, float scale, const std::vector<Step>& steps);
 
 }  // namespace mso

@@ -1,0 +1,27 @@
+// Where the square blocks of a packed matrix lie: in bands of rows, and within a band column by
+// column. Such a column is a panel.
+#pragma once
+
+#include "common.h"
+
+namespace mso {
+
+struct Grid {
+  Size rows, columns, height;  // in blocks; `height` is a band's
+  Size block;                  // in 32-bit words
+
+  // With bands of even height, none above `tallest`.
+  static Grid in_bands(Size rows, Size columns, Size tallest, Size block) {
+    return {rows, columns, ceil_div(rows, ceil_div(rows, tallest)), block};
+  }
+
+  Size size() const { return rows * columns * block; }
+  Size bands() const { return ceil_div(rows, height); }
+  Range band(Size index) const { return nth_range(index, height, rows); }
+  Size at(Range band, Size row, Size column) const {
+    return (band.begin * columns + column * band.size() + row - band.begin) * block;
+  }
+  Size at(Size row, Size column) const { return at(band(row / height), row, column); }
+};
+
+}  // namespace mso
