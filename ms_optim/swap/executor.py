@@ -14,13 +14,12 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
+from .._mindspore.scopes import RECOMPUTE, in_scope, recomputed_scope
 from ..native.kernel import Kernel
 from ..offload.scratch import ScratchFile
 from ..training.gradients import Gradients, Objective
 from ..tuples import each
 from .policy import KEEP, SWAP
-
-_RECOMPUTE = "recompute_"
 
 
 class Executor(nn.Cell):
@@ -58,7 +57,7 @@ class Executor(nn.Cell):
 
     @contextmanager
     def rerouted(self) -> Iterator[None]:
-        """MindSpore has no public way to undo `recompute()`, so this sets the private scopes."""
+        """Apply the policy to the blocks, and undo it afterwards."""
         with ExitStack() as undo:
             for cell, values in self._changes:
                 undo.enter_context(_setting(cell, **values))
@@ -67,11 +66,11 @@ class Executor(nn.Cell):
 
 def _recomputing(cell: nn.Cell) -> dict[str, Any]:
     """The attributes that have a Cell within a block recomputed."""
-    scope = _RECOMPUTE + (cell._scope or "Default").removeprefix(_RECOMPUTE)
+    scope = recomputed_scope(cell)
     if not hasattr(cell, "bprop"):
-        return {"_scope": scope}
+        return in_scope(scope)
     # A bprop takes its Cell's scope, and outside that of the gradients would read the first pass.
-    return {**_through(cell, _Scoped(cell.construct, scope)), "_scope": "Gradients/Default/swap"}
+    return _through(cell, _Scoped(cell.construct, scope)) | in_scope("Gradients/Default/swap")
 
 
 def _through(cell: nn.Cell, detour: nn.Cell) -> dict[str, Any]:
@@ -98,7 +97,8 @@ def _setting(cell: nn.Cell, **values: Any) -> Iterator[None]:
 class _Scoped(nn.Cell):
     def __init__(self, method: Any, scope: str) -> None:
         super().__init__(auto_prefix=False)
-        self.method, self._scope = method, scope
+        self.method = method
+        vars(self).update(in_scope(scope))
 
     def construct(self, *inputs: Any, **named: Any) -> Any:
         return self.method(*inputs, **named)
@@ -173,7 +173,7 @@ def _reader(number: int, file: ScratchFile) -> Any:
         file.grow(max(size - reserved, 0))
         reserved = max(reserved, size)
         read = _Transfer("mso_swap_in", (shape, dtype), number, file)
-        read._scope = _RECOMPUTE + "Default/swap"
+        vars(read).update(in_scope(RECOMPUTE + "Default/swap"))
         return read
 
     return reader

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 from mindspore import nn
-from mindspore.train import anf_ir_pb2
 
+from .._mindspore.graph_proto import compiled_graph
+from .._mindspore.scopes import RECOMPUTE
 from .policy import BlockProfile
 
 _VIEWS = ("Reshape", "Depend", "MakeTuple", "Load")
 # On CPU, each of these keeps two int64 indices per element if it broadcasts. Transpose keeps one.
 _BROADCASTING = ("Add", "Sub", "Mul", "RealDiv", "Div", "Maximum", "Minimum", "Pow")
 _INDEX_BYTES = 8
-_HALVES = (anf_ir_pb2.DT_FLOAT16, anf_ir_pb2.DT_BFLOAT16)
 
 
 def profile(count: int, slots: np.ndarray, inner: Sequence[float]) -> list[BlockProfile]:
@@ -43,22 +43,23 @@ def inner_bytes(compiled: nn.Cell) -> list[float]:
     In the graph's order, a call's recomputation follows the second read of its token. The indices
     that its operators keep are taken off, since a block that is kept has no such operators.
     """
-    model = anf_ir_pb2.ModelProto()
-    model.ParseFromString(compiled.get_func_graph_proto())
-    nodes = {node.name: node for node in model.graph.node}
+    graph, halves = compiled_graph(compiled, "activation swap cannot tell which blocks to keep")
+    if graph is None:
+        return []
+    nodes = {node.name: node for node in graph.node}
     calls: dict[str, set[str]] = {}  # by token: the recomputed tensors that gradients read
     recomputed: dict[str, str] = {}  # the token that each recomputed tensor belongs to
-    sizes = {node.name: _size(node.output_type) for node in model.graph.node}
-    sizes |= {param.name: _size(param.type) for param in model.graph.parameters}
-    sizes |= {const.key: math.prod(const.value.tensor_val.dims) for const in model.graph.const_vals}
+    sizes = {node.name: _size(node.output_type) for node in graph.node}
+    sizes |= {param.name: _size(param.type) for param in graph.parameters}
+    sizes |= {const.key: math.prod(const.value.tensor_val.dims) for const in graph.const_vals}
     indices: Counter[str] = Counter()
     token = None
-    for node in model.graph.node:
-        if node.op_type == "Custom" and node.scope.startswith("recompute_"):
+    for node in graph.node:
+        if node.op_type == "Custom" and node.scope.startswith(RECOMPUTE):
             read = _origins(nodes, node.input[-1].name)[0]
             token = read if read in calls else None
             calls.setdefault(read, set())
-        elif token and node.scope.startswith("recompute_"):
+        elif token and node.scope.startswith(RECOMPUTE):
             recomputed[node.name] = token
             operands = (sizes.get(edge.name, 1) for edge in node.input)
             if node.op_type in _BROADCASTING and any(1 < n < sizes[node.name] for n in operands):
@@ -70,7 +71,7 @@ def inner_bytes(compiled: nn.Cell) -> list[float]:
                 if name in recomputed:
                     calls[recomputed[name]].add(name)
     return [
-        float(sum(_bytes(nodes[name]) for name in names) - indices[call])
+        float(sum(_bytes(nodes[name], halves) for name in names) - indices[call])
         for call, names in calls.items()
     ]
 
@@ -88,6 +89,6 @@ def _size(kind: Any) -> int:
     return int(math.prod(dim.size for dim in kind.tensor_type.shape.dim))
 
 
-def _bytes(node: Any) -> int:
-    halved = node.output_type.tensor_type.elem_type in _HALVES
+def _bytes(node: Any, halves: tuple[int, ...]) -> int:
+    halved = node.output_type.tensor_type.elem_type in halves
     return _size(node.output_type) * (2 if halved else 4)
