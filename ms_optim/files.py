@@ -10,12 +10,18 @@ from pathlib import Path
 from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
+_SCRATCH = ".ms_optim"
+
+
+def expanded(path: PathLike) -> Path:
+    """`path`, with a leading `~` read as a shell would. Configs and quoted flags pass no shell."""
+    return Path(os.path.expanduser(path))
 
 
 def read_text(path: PathLike, what: str, limit: int) -> str:
     """Return the text of a file of at most `limit` bytes, whatever its BOM and line ends."""
     name = f"{what} {str(path)!r}"
-    with open(path, "rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         data = file.read(limit + 1)
     if len(data) > limit:
         raise ValueError(f"{name} is over the limit of {limit >> 20} MiB")
@@ -32,12 +38,12 @@ def read_text(path: PathLike, what: str, limit: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def check_output(path: PathLike) -> Path:
+def check_output(path: PathLike, scratch: str = _SCRATCH) -> Path:
     """Return `path` if `replacing` can write it, or raise OSError with the reason.
 
     Call it before the work whose result goes there. It leaves nothing behind.
     """
-    text = os.fspath(path)
+    text = os.path.expanduser(path)
     if not text:
         raise FileNotFoundError("cannot write to an empty path")
     target = Path(os.path.realpath(text))
@@ -50,7 +56,7 @@ def check_output(path: PathLike) -> Path:
             raise OSError("it is not a regular file")
         if target.exists() and not os.access(target, os.W_OK):
             raise PermissionError("it is read-only")
-        probe = _temporary(target)
+        probe = _temporary(target, scratch)
         probe.touch(exist_ok=False)
         probe.unlink()
     except OSError as error:
@@ -59,35 +65,42 @@ def check_output(path: PathLike) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
+def replacing(path: PathLike, scratch: str = _SCRATCH) -> Iterator[BinaryIO]:
     """Open a binary file that takes the place of `path` once the block ends without an error.
 
     A reader, or a machine that lost power, sees the old content or the new, never a mixture.
-    A symbolic link is followed, and an existing file keeps its permissions.
+    A symbolic link is followed, and an existing file keeps its permissions. Until then the new
+    content lies beside it, under a name that starts with `scratch`.
     """
-    target = Path(os.path.realpath(check_output(path)))
-    temporary = _temporary(target)
+    target = Path(os.path.realpath(check_output(path, scratch)))
+    temporary = _temporary(target, scratch)
     try:
-        with open(temporary, "xb") as file:
+        with naming(path), open(temporary, "xb") as file:
             if target.exists():
                 shutil.copymode(target, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, target)
-    except OSError as error:
-        # A failed write, as on a full disk, names no file.
-        if error.errno is not None and error.filename is None:
-            error.filename = os.fspath(path)
-        raise
     finally:
         temporary.unlink(missing_ok=True)
     sync_directory(target.parent)
 
 
-def write_text(path: PathLike, text: str) -> None:
+@contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    """Put `path` in an OSError that names no file, as that of a write to a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = os.fspath(path)
+        raise
+
+
+def write_text(path: PathLike, text: str, scratch: str = _SCRATCH) -> None:
     """Replace `path` with `text` in UTF-8, as `replacing` does."""
-    with replacing(path) as file:
+    with replacing(path, scratch) as file:
         file.write(text.encode())
 
 
@@ -102,6 +115,6 @@ def sync_directory(path: PathLike) -> None:
         os.close(descriptor)
 
 
-def _temporary(target: Path) -> Path:
+def _temporary(target: Path, scratch: str) -> Path:
     # Not derived from the target's name, which may already be as long as a name can be.
-    return target.with_name(f".ms_optim-{secrets.token_hex(8)}.tmp")
+    return target.with_name(f"{scratch}-{secrets.token_hex(8)}.tmp")
