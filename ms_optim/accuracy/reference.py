@@ -33,6 +33,13 @@ _POLAR_EXPRESS = [  # Amsel, Persson, Musco and Gower
     (2.300652, -1.668904, 0.418807),
     (1.891301, -1.267996, 0.376804),
 ]
+_CUBIC5 = [
+    (3.3656576, -3.3420992, 0.0),
+    (2.5744352, -1.4957376, 0.0),
+    (2.5368962, -1.4312570, 0.0),
+    (2.4418906, -1.2764040, 0.0),
+    (2.2230472, -0.9630650, 0.0),
+]
 _SAFETY = 1.05
 # Each set's table, and the number of steps that it takes unless told otherwise.
 _SETS: dict[str, tuple[Sequence[Triple], int]] = {
@@ -44,9 +51,10 @@ _SETS: dict[str, tuple[Sequence[Triple], int]] = {
         5,
     ),
     "deepseek_v4": ([_JORDAN] * 8 + [(2.0, -1.5, 0.5)] * 2, 10),
+    "cubic5": (_CUBIC5, 5),
 }
 COEFFICIENT_SETS = tuple(_SETS)
-PRECISIONS = ("float32", "bfloat16", "mindformers")
+PRECISIONS = ("float32", "bfloat16", "mindformers", "int16")
 
 
 def triples(coefficients: Coefficients = "jordan", steps: int | None = None) -> list[Triple]:
@@ -75,7 +83,7 @@ def orthogonalize(
 ) -> np.ndarray:
     """Run Newton–Schulz on a matrix, or on each matrix of a batch.
 
-    "float32" and "bfloat16" both give the unrounded iteration that they approximate.
+    "float32", "bfloat16" and "int16" all give the unrounded iteration that they approximate.
     "mindformers" rounds where MindFormers does on Ascend.
     """
     _check_choice("precision", precision, PRECISIONS)
