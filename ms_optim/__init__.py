@@ -22,7 +22,7 @@ _MODULES = {
         *("ConstantLR", "CosineAnnealingLR", "ExponentialLR", "LinearLR", "MultiStepLR", "StepLR"),
         "WithWarmup",
     ),
-    "training": ("LossScale", "TrainStep"),
+    "training": ("LossScale", "TrainStep", "freeze", "unfreeze"),
     "configs": ("from_config",),
     "swap": ("SwapConfig", "SwapManager", "SwapRunningStage"),
     "trainer": (

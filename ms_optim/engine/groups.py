@@ -69,8 +69,7 @@ class GroupedOptimizer(UndealtOptimizer):
         """Set `rates` and `settings`, given a further factor for each parameter's rate."""
         index = UpdateIndex(self.global_step, self.first_step, self.schedule_lag)
         self.rates = Rates(self, index, self._groups, lr_scales, self._default_rate)
-        schedules = map(self.rates.schedule_of, range(len(self.parameters)))
-        momenta = [getattr(schedule, "momentum_schedule", None) for schedule in schedules]
+        momenta = [getattr(each, "momentum_schedule", None) for each in self.rates.schedules()]
         self.settings = Settings(self, self.rates, momenta)
 
     def _settings_changed(self) -> None:

@@ -63,6 +63,12 @@ class RateTable(nn.Cell):
             for place, factor in zip(self.places, self._factors)
         )
 
+    def start_recording(self) -> None:
+        """From now on, what is compiled records the rates in `used`. They start from 0."""
+        self.records = True
+        for used in self.used:
+            overwrite(used, Tensor(0, ms.float32))
+
     def set_multiplier(self, place: int, factor: float) -> None:
         self._factors[place] = factor
         overwrite(self.multipliers[place], Tensor(factor, ms.float32))

@@ -80,7 +80,7 @@ class Rates(Mapping[str, float]):
                 self._groups[given.name] = _Group(given.name, [], source, given.lr_scale, first)
             owners.append(self._groups[given.name])
             owners[-1].parameters.append(param)
-        self._owners = tuple(owners)
+        self._owners, self._parameters = tuple(owners), tuple(optimizer.parameters)
 
         parts = _numbered([(owner.name, share) for owner, share in zip(owners, shares)])
         self.places = tuple(parts[owner.name, share] for owner, share in zip(owners, shares))
@@ -146,6 +146,11 @@ class Rates(Mapping[str, float]):
         """
         return {label: float(used.asnumpy()) for label, used in self._labelled().items()}
 
+    @property
+    def first_used(self) -> float:
+        """The first parameter's rate in a `TrainStep`'s latest update."""
+        return float(self.table.used[self.places[0]].asnumpy())
+
     def reference(self, schedule: nn.Cell | None = None) -> float:
         """The constant rate that a separate schedule stands for, or should be built from."""
         if any(group.source.scheduled for group in self._groups.values()):
@@ -177,10 +182,9 @@ class Rates(Mapping[str, float]):
                 self._set_constant(group.source, group.source.at(None) * group.factor)
                 self._change(group, 1.0)
 
-    def schedule_of(self, index: int) -> nn.Cell | None:
-        """The optimizer's own schedule for a parameter, if it has one."""
-        source = self._owners[index].source
-        return source.value if source.scheduled else None
+    def schedules(self) -> list[nn.Cell | None]:
+        """For each parameter, the optimizer's own schedule, if it has one."""
+        return [group.source.value if group.source.scheduled else None for group in self._owners]
 
     def describe(self, index: int) -> str:
         """A parameter's rate, for a summary."""
@@ -204,7 +208,9 @@ class Rates(Mapping[str, float]):
             }
             for group in self._groups.values()
         ]
-        used = {label: rate for label, rate in self.used.items() if math.isfinite(rate)}
+        rates = [float(used.asnumpy()) for used in self.table.used]
+        pairs = zip(self._parameters, self.places)
+        used = {param.name: rates[place] for param, place in pairs if math.isfinite(rates[place])}
         return {"groups": groups, "used": used}
 
     def restore(self, saved: Mapping[str, Any] | None, format1: Mapping[str, float]) -> None:
@@ -237,9 +243,8 @@ class Rates(Mapping[str, float]):
                 if constant is not None:
                     self._set_constant(group.source, constant)
                 self._change(group, factor)
-        for label, used in self._labelled().items():
-            if label in saved["used"]:
-                overwrite(used, Tensor(saved["used"][label], ms.float32))
+        for place, param in dict(zip(self.places, self._parameters)).items():
+            overwrite(self.table.used[place], Tensor(saved["used"].get(param.name, 0), ms.float32))
 
     def _restore_format1(self, saved: Mapping[str, float]) -> None:
         """It names rates by position, and does not say who changed one. The lower is the safer."""

@@ -1,6 +1,7 @@
 """The compiled training step, loss scaling, checkpoints and DeepSpeed configs."""
 
+from .freezing import freeze, unfreeze
 from .loss_scale import LossScale
 from .step import TrainStep
 
-__all__ = ["LossScale", "TrainStep"]
+__all__ = ["LossScale", "TrainStep", "freeze", "unfreeze"]

@@ -29,8 +29,13 @@ class Buffers(nn.Cell):
             for p in self.live
         )
 
-    def keep(self, first: Tensor) -> None:
-        """Graph code: remember the statistics if this micro-batch is an update's `first`."""
+    def keep(self) -> None:
+        """Graph code: remember the statistics."""
+        if self.any:
+            ops.HyperMap()(ops.assign, self.kept, self.live)
+
+    def keep_if(self, first: Tensor) -> None:
+        """Graph code: the same, if this micro-batch is an update's `first`."""
         if self.any:
             ops.HyperMap()(ops.partial(_copy_if, first), self.kept, self.live)
 

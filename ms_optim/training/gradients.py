@@ -1,13 +1,9 @@
 """The first half of a step: from a batch to the network's outputs, its loss and the gradients."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import mindspore as ms
 from mindspore import ParameterTuple, Tensor, nn, ops
-from mindspore.graph._parse import parser
-from mindspore.graph._parse.resources import convert_class_to_function_map
 
 
 class Objective(nn.Cell):
@@ -17,10 +13,12 @@ class Objective(nn.Cell):
     MindSpore cannot pass keywords through a gradient.
     """
 
-    def __init__(self, network: nn.Cell, loss_keys: tuple[str | int, ...] | None) -> None:
+    def __init__(self, network: nn.Cell, loss_keys: Any, weight_key: Any = None) -> None:
         super().__init__(auto_prefix=False)
+        if weight_key is not None and not _is_key(weight_key):
+            raise TypeError(f"weight_key must be an output's name or index, but got {weight_key!r}")
         self.network = network
-        self.loss_keys = loss_keys
+        self.loss_keys, self.weight_key = _listed(loss_keys), weight_key
 
     def construct(self, names: tuple[str, ...], *inputs: Any) -> tuple[Tensor, Any]:
         outputs = call(self.network, names, inputs)
@@ -39,6 +37,19 @@ class Objective(nn.Cell):
         for key in keys[1:]:
             loss = loss + _as_loss(outputs[key])
         return loss
+
+    def weight_of(self, outputs: Any) -> Tensor:
+        """Graph code: the output that `weight_key` names, as a float32 scalar."""
+        present: tuple[Any, ...] = ()
+        if isinstance(outputs, dict):
+            present = tuple(outputs.keys())
+        elif isinstance(outputs, (tuple, list)):
+            present = tuple(range(len(outputs)))
+        weight = outputs[_check_weight_key(self.weight_key, present)]
+        if not isinstance(weight, Tensor):
+            return ops.scalar_to_tensor(weight, ms.float32)
+        _check_one_number(self.weight_key, weight.shape)
+        return weight.astype(ms.float32).reshape(())
 
 
 class Gradients(nn.Cell):
@@ -92,32 +103,6 @@ def unpack(keys: Any, values: Any) -> Any:
     return values if keys is False else dict(zip(keys, values))
 
 
-@contextmanager
-def differentiable_dicts() -> Iterator[None]:
-    """Compile `dict(loss=loss)` as `{"loss": loss}`.
-
-    MindSpore hands the call to the interpreter, and every gradient through it is then zero.
-    """
-    interpreted = parser._unsupported_python_builtin_type
-    parser._unsupported_python_builtin_type = tuple(x for x in interpreted if x is not dict)
-    ours = dict in interpreted
-    convert_class_to_function_map["class 'dict'"] = _dict
-    try:
-        yield
-    finally:
-        parser._unsupported_python_builtin_type = interpreted
-        if ours:
-            del convert_class_to_function_map["class 'dict'"]
-
-
-def _dict(*sources: Any, **keywords: Any) -> dict[Any, Any]:
-    result = {}
-    for source in sources + (keywords,):
-        for key, value in source.items() if isinstance(source, dict) else source:
-            result[key] = value
-    return result
-
-
 def _as_loss(value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError("the network's loss must be a Tensor")
@@ -140,3 +125,36 @@ def _check_single(wanted: tuple[Any, ...] | None) -> bool:
     if wanted not in (None, ("loss",), (0,)):
         raise ValueError(f"loss_keys is {list(wanted or ())}, but the network returns one value")
     return True
+
+
+@ops.constexpr
+def _check_weight_key(key: Any, present: Any) -> Any:
+    if key not in present:
+        found = f"its outputs are {list(present)}" if present else "it returns the loss alone"
+        raise ValueError(f"the network has no output {key!r}, which weight_key names: {found}")
+    return key
+
+
+@ops.constexpr(check=False)
+def _check_one_number(key: Any, shape: Any) -> bool:
+    if shape is None or any(size != 1 for size in shape):
+        raise ValueError(
+            f"the output {key!r}, which weight_key names, must be one number, such as mask.sum(), "
+            f"but has the shape {shape}"
+        )
+    return True
+
+
+def _is_key(key: Any) -> bool:
+    return isinstance(key, str | int) and not isinstance(key, bool)
+
+
+def _listed(keys: Any) -> tuple[str | int, ...] | None:
+    if keys is None:
+        return None
+    listed = tuple(keys) if isinstance(keys, list | tuple) else (keys,)
+    if not all(map(_is_key, listed)):
+        raise TypeError(f"loss_keys must be names or indices of outputs, but got {keys!r}")
+    if not listed or len(set(listed)) < len(listed):
+        raise ValueError(f"loss_keys must name at least one output, each once, but got {keys!r}")
+    return listed

@@ -1,87 +1,110 @@
 """The graphs that a TrainStep runs. Each is compiled when it is first called.
 
-Their tensors come as separate arguments: passing one tuple costs more than linear time.
+Their tensors come as separate arguments: passing one tuple costs more than linear time. `names`
+names the last few, which the network gets as keywords. It is no argument, because under
+`set_inputs` MindSpore would take it for a variable.
 """
 
 from typing import Any
 
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
-from mindspore.graph.api import _cell_graph_executor
 
-from ..tensors import widen
+from .._mindspore.graphs import Graph
+from .accumulation import Accumulator
 from .buffers import Buffers
-from .gradients import call, pack
+from .gradients import Objective, call, pack
 from .loss_scale import Scaler
 from .update import Update
 
+Names = tuple[str, ...]
 
-class Forward(nn.Cell):
+
+class Forward(Graph):
     """The network alone."""
 
-    def __init__(self, network: nn.Cell) -> None:
+    def __init__(self, network: nn.Cell, names: Names) -> None:
         super().__init__(auto_prefix=False)
-        self.network = network
+        self.network, self.names = network, names
 
-    def construct(self, names: tuple[str, ...], *inputs: Any) -> tuple[Any, Any]:
-        return pack(call(self.network, names, inputs))
+    def construct(self, *inputs: Any) -> tuple[Any, Any]:
+        return pack(call(self.network, self.names, inputs))
 
 
-class Backward(nn.Cell):
-    """One micro-batch. Its gradients are added to `sums`, or returned if there are none."""
+class MicroBatch(nn.Cell):
+    """The loss, the outputs, and the scaled gradients, each in the shape of its weight."""
+
+    def __init__(self, gradients: nn.Cell, weights: ParameterTuple, scaler: Scaler) -> None:
+        super().__init__(auto_prefix=False)
+        self.gradients, self.scaler = gradients, scaler
+        self.shapes = tuple(tuple(weight.shape) for weight in weights)
+
+    def construct(self, names: Names, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        loss, outputs, grads = self.gradients(self.scaler.scale, names, *inputs)
+        # Where the inputs' shapes vary, MindSpore cannot always tell that a gradient's does not.
+        return loss, outputs, ops.Map()(ops.reshape, grads, self.shapes)
+
+
+class Backward(Graph):
+    """One micro-batch: its loss, its weight, its outputs, and the gradients that no sum took."""
 
     def __init__(
-        self, gradients: nn.Cell, scaler: Scaler, buffers: Buffers, sums: ParameterTuple
+        self,
+        micro_batch: MicroBatch,
+        objective: Objective,
+        buffers: Buffers,
+        accumulator: Accumulator,
+        names: Names,
     ) -> None:
         super().__init__(auto_prefix=False)
-        self.gradients, self.scaler, self.running = gradients, scaler, buffers
-        self.sums, self.accumulates = sums, len(sums) > 0
+        self.micro_batch, self.objective, self.names = micro_batch, objective, names
+        self.running, self.accumulator = buffers, accumulator
 
     def construct(self, first: Tensor, *inputs: Any) -> tuple[Any, ...]:
-        self.running.keep(first)
-        loss, outputs, grads = self.gradients(self.scaler.scale, *inputs)
-        if self.accumulates:
-            ops.HyperMap()(_add, self.sums, grads)
-            return (loss,) + pack(outputs)
-        return (loss,) + pack(outputs) + grads
+        self.running.keep_if(first)
+        loss, outputs, grads = self.micro_batch(self.names, inputs)
+        if self.objective.weight_key is not None:
+            weight = self.objective.weight_of(outputs)
+            self.accumulator.add_weighted(_mean(loss), grads, weight)
+            return (loss, weight) + pack(outputs)
+        self.accumulator.add(_mean(loss), grads)
+        return (loss, False) + pack(outputs) + (() if self.accumulator.active else grads)
 
 
-class Apply(nn.Cell):
-    """The update, from `sums`, or from the gradients passed in if there are none."""
+class Apply(Graph):
+    """The update, from the sums, or from the gradients passed in if there are none."""
 
-    def __init__(self, update: Update, sums: ParameterTuple) -> None:
+    def __init__(self, update: Update, accumulator: Accumulator) -> None:
         super().__init__(auto_prefix=False)
-        self.update, self.sums, self.accumulates = update, sums, len(sums) > 0
+        self.update, self.accumulator = update, accumulator
 
     def construct(self, *grads: Tensor) -> Tensor:
-        if not self.accumulates:
-            return self.update(grads)
-        finite = self.update(self.sums)
-        ops.HyperMap()(_clear, self.sums)
-        return finite
+        total = self.accumulator
+        updated = self.update(total.sums if total.active else grads, total.loss, total.weight)
+        total.clear()
+        return updated
 
 
-class Whole(nn.Cell):
+class Whole(Graph):
     """Both halves, for a step that does not accumulate."""
 
-    def __init__(self, backward: Backward, update: Update, with_outputs: bool) -> None:
+    def __init__(
+        self,
+        micro_batch: MicroBatch,
+        buffers: Buffers,
+        update: Update,
+        with_outputs: bool,
+        names: Names,
+    ) -> None:
         super().__init__(auto_prefix=False)
-        self.first_half, self.update, self.with_outputs = backward, update, with_outputs
+        self.micro_batch, self.running, self.update = micro_batch, buffers, update
+        self.with_outputs, self.names = with_outputs, names
 
-    def construct(self, first: Tensor, *inputs: Any) -> tuple[Any, ...]:
-        results = self.first_half(first, *inputs)
-        loss = ops.depend(results[0], self.update(results[3:]))
-        return (loss, results[1], results[2]) if self.with_outputs else (loss, False, False)
-
-
-def release(cell: nn.Cell) -> None:
-    """Free what a Cell's compiled operators hold. That can be gigabytes, and outlives the Cell."""
-    _cell_graph_executor.del_net_res(cell, cell.compile_cache)
-    cell.compile_cache.clear()
+    def construct(self, *inputs: Any) -> tuple[Any, ...]:
+        self.running.keep()
+        loss, outputs, grads = self.micro_batch(self.names, inputs)
+        results = loss, self.update(grads, _mean(loss), None)
+        return results + pack(outputs) if self.with_outputs else results
 
 
-def _add(total: Parameter, grad: Tensor) -> Tensor:
-    return ops.assign_add(total, widen(grad))
-
-
-def _clear(total: Parameter) -> Tensor:
-    return ops.assign(total, ops.zeros_like(total))
+def _mean(loss: Tensor | Parameter) -> Tensor:
+    return loss.mean() if loss.ndim else loss

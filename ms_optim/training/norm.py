@@ -11,6 +11,9 @@ from ..parallel import ShardLayout
 from ..tuples import pick
 from .replicas import by_replicas
 
+# Times this, the largest float32 has a square of 8e28.
+_SHRINK = 2.0**-80
+
 
 class GlobalNorm(nn.Cell):
     """The p-norm of averaged float32 gradients, the same number on every rank.
@@ -41,7 +44,11 @@ class GlobalNorm(nn.Cell):
         if self.order == 2 and self.kernel is not None:
             return self.kernel(*values)[0].reshape(())
         if self.order == 2:
-            return ops.sqrt(ops.addn(ops.HyperMap()(_sum_of_squares, values)))
+            norm = ops.sqrt(ops.addn(ops.HyperMap()(_sum_of_squares, values)))
+            if ops.isinf(norm):  # the square of a finite entry may have overflowed
+                shrunk = ops.HyperMap()(ops.partial(ops.mul, _SHRINK), values)
+                norm = ops.sqrt(ops.addn(ops.HyperMap()(_sum_of_squares, shrunk))) / _SHRINK
+            return norm
         largest = ops.amax(ops.stack(ops.HyperMap()(_largest, values)))
         if self.largest:
             return largest

@@ -1,12 +1,12 @@
-"""Float16 compute with float32 weights, for the length of one call."""
+"""Float16 or bfloat16 compute with float32 weights, for the length of one call."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, mint, nn
-from mindspore._c_expression import Cell_, MixedPrecisionType
+
+from .._mindspore.casts import Casts
 
 NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
@@ -14,66 +14,59 @@ NORMS = (
     *(mint.nn.BatchNorm1d, mint.nn.BatchNorm2d, mint.nn.BatchNorm3d, mint.nn.SyncBatchNorm),
     *(mint.nn.GroupNorm, mint.nn.LayerNorm),
 )
-_HOOK = -1  # MindSpore numbers the user's hooks from 0
+_NAMES = {"float16": "float16", "fp16": "float16", "bfloat16": "bfloat16", "bf16": "bfloat16"}
 
 
-class HalfPrecision:
-    """What `network.to_float(float16)` does, but undone after each call.
+def check_amp(amp: Any) -> str | None:
+    """TrainStep's `amp` argument as "float16", "bfloat16" or None."""
+    if amp is None or isinstance(amp, bool):
+        return "float16" if amp else None
+    message = f"amp must be 'float16', 'bfloat16' or None, but got {amp!r}"
+    if not isinstance(amp, str | ms.Type):
+        raise TypeError(message)
+    if str(amp).lower() not in _NAMES:
+        raise ValueError(message)
+    return _NAMES[str(amp).lower()]
 
-    Normalisations compute in float32 and return float16. Losses compute and return float32.
-    A cell on which the user has called `to_float` stays as it is. MindSpore has no public way to
-    undo `to_float`, so this is the one place that touches a Cell's private flags.
+
+def half_precision(network: nn.Cell, amp: str | None) -> Casts | None:
+    """What `network.to_float(amp)` does, but undone after each call. None for float32.
+
+    Normalisations compute in float32 and return the half type. Losses compute and return float32.
+    A cell on which the user has called `to_float` stays as it is.
     """
+    if amp is None:
+        return None
+    if amp == "bfloat16" and not has_bfloat16_products():
+        warnings.warn(
+            "MindSpore has no bfloat16 matrix product on CPU, so amp='bfloat16' computes in "
+            "float32 here",
+            stacklevel=3,
+        )
+        return None
+    half, hook = ("fp16", _to_float16) if amp == "float16" else ("bf16", _to_bfloat16)
+    flags: dict[int, tuple[nn.Cell, str]] = {}
+    norms: list[nn.Cell] = []
 
-    def __init__(self, network: nn.Cell) -> None:
-        self._cells: dict[int, tuple[nn.Cell, str]] = {}
-        self._norms: list[nn.Cell] = []
-        self._visit(network, "fp16")
-
-    def _visit(self, cell: nn.Cell, flag: str) -> None:
-        if id(cell) in self._cells:
+    def visit(cell: nn.Cell, flag: str) -> None:
+        if id(cell) in flags:
             return
         # A WithLossCell is passed over so that labels reach the loss unrounded.
         if cell.mixed_precision_type is None and not isinstance(cell, nn.WithLossCell):
-            if flag == "fp16" and isinstance(cell, NORMS):
-                self._norms.append(cell)
+            if flag == half and isinstance(cell, NORMS):
+                norms.append(cell)
             if isinstance(cell, NORMS) or _is_loss(cell):
                 flag = "fp32"
-            self._cells[id(cell)] = cell, flag
+            flags[id(cell)] = cell, flag
         for child in cell.cells():
-            self._visit(child, flag)
+            visit(child, flag)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Whatever runs or is compiled inside this block computes in float16."""
-        try:
-            for cell, flag in self._cells.values():
-                cell.get_flags()[flag] = True
-                kind = MixedPrecisionType.FP16 if flag == "fp16" else MixedPrecisionType.FP32
-                vars(cell)["mixed_precision_type"] = kind
-                Cell_.set_mixed_precision_type(cell, kind)
-            for norm in self._norms:
-                # register_forward_hook would make every graph of the process compile again.
-                norm._forward_hook[_HOOK] = _to_half
-            yield
-        finally:
-            for cell, flag in self._cells.values():
-                cell.get_flags().pop(flag, None)
-                vars(cell)["mixed_precision_type"] = None
-                Cell_.set_mixed_precision_type(cell, MixedPrecisionType.NOTSET)
-            for norm in self._norms:
-                norm._forward_hook.pop(_HOOK, None)
+    visit(network, half)
+    return Casts(list(flags.values()), norms, hook)
 
 
-def wants_half(amp: Any) -> bool:
-    """Check TrainStep's `amp` argument."""
-    if amp is None or isinstance(amp, bool):
-        return bool(amp)
-    if not isinstance(amp, str | ms.Type):
-        raise TypeError(f"amp must be 'float16' or None, but got {amp!r}")
-    if str(amp).lower() not in ("float16", "fp16"):
-        raise ValueError(f"amp must be 'float16' or None, but got {amp!r}")
-    return True
+def has_bfloat16_products() -> bool:
+    return bool(ms.get_context("device_target") != "CPU")
 
 
 def _is_loss(cell: nn.Cell) -> bool:
@@ -81,5 +74,9 @@ def _is_loss(cell: nn.Cell) -> bool:
     return isinstance(cell, nn.LossBase) or (stock and type(cell).__name__.endswith("Loss"))
 
 
-def _to_half(cell: nn.Cell, inputs: Any, output: Tensor) -> Tensor:
+def _to_float16(cell: nn.Cell, inputs: Any, output: Tensor) -> Tensor:
     return output.astype(ms.float16)
+
+
+def _to_bfloat16(cell: nn.Cell, inputs: Any, output: Tensor) -> Tensor:
+    return output.astype(ms.bfloat16)

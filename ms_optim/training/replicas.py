@@ -1,5 +1,6 @@
 """What the ranks that hold the same shard do together."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -7,8 +8,11 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from ..engine.arguments import FLOATS
+from ..model.routing import MAX_LOGITS
 from ..parallel import ShardLayout, group_name, rank
 from ..tuples import pick
+from .adapter import Adapter
 
 
 def by_replicas(layouts: Sequence[ShardLayout]) -> dict[tuple[int, ...], tuple[int, ...]]:
@@ -49,7 +53,7 @@ class _Bucket(nn.Cell):
         super().__init__(auto_prefix=False)
         self.indices, self.shapes, self.count = indices, tuple(shapes), len(replicas)
         self.sizes = tuple(math.prod(shape) for shape in shapes)
-        self.starts = tuple(sum(self.sizes[:index]) for index in range(len(shapes)))
+        self.starts = tuple(itertools.accumulate(self.sizes[:-1], initial=0))
         if self.count > 1:
             self.all_reduce = ops.AllReduce(group=group_name(replicas))
 
@@ -59,6 +63,21 @@ class _Bucket(nn.Cell):
             return grads
         mean = self.all_reduce(ops.concat(ops.HyperMap()(_flat, grads))) / self.count
         return ops.HyperMap()(ops.partial(_cut, mean), self.starts, self.sizes, self.shapes)
+
+
+def replicated(network: nn.Cell, optimizer: Adapter) -> tuple[list[Parameter], list[ShardLayout]]:
+    """The parameters, frozen ones included, that are known to have replicas, and their layouts."""
+    params, layouts = list(optimizer.weights), list(optimizer.layouts)
+    declared, trained = optimizer.declared_layouts, set(map(id, params))
+    # In a sharded model, a frozen parameter whose layout nobody declared may be a shard.
+    sharded = any(layout.sharded for layout in (*layouts, *declared.values()))
+    for param in network.get_parameters():
+        if id(param) in trained or param.dtype not in FLOATS or MAX_LOGITS in param.name:
+            continue
+        if param.name in declared or not sharded:
+            params.append(param)
+            layouts.append(declared.get(param.name) or ShardLayout.whole(param.shape))
+    return params, layouts
 
 
 def broadcast(weights: Sequence[Parameter], layouts: Sequence[ShardLayout]) -> None:

@@ -1,6 +1,6 @@
 """Every tensor that the next step depends on, and how each is put back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,95 +9,121 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from ..model.routing import MAX_LOGITS
-from ..parallel import ShardLayout
 from ..parallel.agreement import together
 from ..tensors import overwrite, widen
+from .accumulation import Accumulator
+from .adapter import Adapter
 from .checkpoint import Item, Saved
-from .rate import constant_rates
+from .moving_average import MovingAverage
+from .update import Update
 
 _RANDOM = "step/random_state"
 _RATES = "rate/"
 
 
 class StepState:
-    """Lists a `TrainStep`'s tensors by key, and loads them from a checkpoint.
-
-    Args:
-        progress: The step's Parameters that report on the run so far.
-        position: The position of its schedule.
-        scaler: The Parameters of its dynamic loss scale, if it has one.
-        kept: The running statistics from before the pending micro-batches, by name.
-    """
+    """Lists a `TrainStep`'s tensors by key, and loads them from a checkpoint."""
 
     def __init__(
         self,
         network: nn.Cell,
-        optimizer: nn.Optimizer,
-        layouts: Sequence[ShardLayout],
-        *,
-        progress: Sequence[Parameter],
-        position: Parameter,
-        scaler: Sequence[Parameter],
-        kept: Mapping[str, Parameter],
+        optimizer: Adapter,
+        update: Update,
+        accumulator: Accumulator,
+        average: MovingAverage | None,
     ) -> None:
-        self._optimizer, self._layouts, self._kept = optimizer, layouts, kept
-        self._ours = hasattr(optimizer, "state_slots")
-        self.optimizer_kind = next(
-            kind.__name__ if self._ours else f"nn.{kind.__name__}"
-            for kind in type(optimizer).__mro__
-            if not self._ours or kind.__module__.startswith("ms_optim.optimizers")
-        )
-        self._model = _model_items(network, optimizer, layouts)
-        self._progress = {f"step/{param.name}": Item(param) for param in progress}
-        self._scaler = {f"step/{param.name}": Item(param) for param in scaler}
-        self._rates = {_RATES + rate.name: Item(rate) for rate in constant_rates(optimizer)}
-        state = {item.tensor.name: item for item in self._optimizer_items()}
-        self._state = {f"optimizer/{name}": item for name, item in state.items()}
-        self._state[f"step/{position.name}"] = Item(position)
+        self._optimizer, self._accumulator, self._update = optimizer, accumulator, update
+        buffers, scaler = update.running, update.scaler
+        self._kept = {live.name: kept for live, kept in zip(buffers.live, buffers.kept)}
+        self._model = _model_items(network, optimizer)
+        self._progress = _step_items(update.skipped, update.grad_norm)
+        self._mean_loss = _step_items(update.mean_loss)
+        dynamic = (scaler.scale, scaler.good_updates, scaler.overflows) if scaler.dynamic else ()
+        self._scaler = _step_items(*dynamic)
+        self._average: dict[str, Item] = {}
+        if average is not None:
+            parts = zip(optimizer.weights, average.averages, optimizer.layouts)
+            self._average = {f"average/{p.name}": Item(mean, layout) for p, mean, layout in parts}
+            self._average |= _step_items(average.count)
+        in_model = {id(item.tensor) for item in self._model.values()}
+        self._state = {
+            f"optimizer/{param.name}": Item(param, layout)
+            for param, layout in optimizer.state()
+            if id(param) not in in_model
+        } | _step_items(update.rate.position)
         self._fresh: dict[str, Any] = {
-            key: 0 if self._ours and key.startswith("optimizer/") else _start(item)
+            key: 0 if not optimizer.is_stock and key.startswith("optimizer/") else _start(item)
             for key, item in {**self._state, **self._scaler}.items()
-        }
-        if self._ours:
-            self._fresh[f"optimizer/{optimizer.global_step.name}"] = optimizer.first_step
+        } | dict.fromkeys(self._average, 0)
+        if not optimizer.is_stock:
+            self._fresh[f"optimizer/{optimizer.cell.global_step.name}"] = optimizer.first_step
 
     def items(self, sums: Sequence[Tensor]) -> dict[str, Item]:
         """Everything, given the gradients that have accumulated, if any."""
         random = {_RANDOM: Item(ms.get_rng_state(), own=True)}
-        fixed = {**self._model, **self._state, **self._rates, **self._progress, **self._scaler}
-        return {**fixed, **random, **self._pending(sums)}
+        fixed = {**self._model, **self._state, **self._progress, **self._mean_loss, **self._scaler}
+        # Before the first update the averages are zeros, which an export must not take for weights.
+        average = self._average if all(item.values().any() for item in self._counter()) else {}
+        totals = self._totals() if sums else {}
+        return {**fixed, **average, **random, **totals, **self._pending(sums)}
 
     def load(self, saved: Saved, sums: Sequence[Parameter], with_optimizer: bool) -> None:
         """Check everything on all ranks, and only then change anything."""
         items = {**self._model, **self._progress}
+        # These may come and go with the settings, without making it another optimizer.
+        optional = dict(self._mean_loss)
         if with_optimizer:
-            # These may come and go with the settings, without making it another optimizer.
-            optional = {**self._rates, **self._scaler, _RANDOM: Item(ms.get_rng_state(), own=True)}
-            optional = {key: item for key, item in optional.items() if _fits(saved, key, item)}
-            items |= {**self._state, **optional, **self._pending(sums)}
+            optional |= {**self._scaler, _RANDOM: Item(ms.get_rng_state(), own=True)}
+            optional |= self._totals() if sums else {}
+            items |= {**self._state, **self._pending(sums)}
+            if all(_fits(saved, key, item) for key, item in self._average.items()):
+                items |= self._average
+        items |= {key: item for key, item in optional.items() if _fits(saved, key, item)}
         together(lambda: self._check(saved, items, with_optimizer))
 
+        if with_optimizer:
+            self._restore_rates(saved)
         for key, item in items.items():
             values = saved.read(key, item, _combination(key))
             if key == _RANDOM:
                 ms.set_rng_state(Tensor(values))
             else:
                 _set(item.tensor, values)
-        for key, item in {**self._state, **self._scaler}.items():
+        for key, item in {**self._state, **self._scaler, **self._average}.items():
             if key not in items:
                 _set(item.tensor, np.broadcast_to(self._fresh[key], item.tensor.shape))
-        if self._ours:
-            for weight, master in zip(self._optimizer.parameters, self._optimizer.masters):
-                if master is not weight and not with_optimizer:
-                    overwrite(master, widen(weight))
-            self._optimizer.state_was_replaced()
+        for key, item in self._totals().items():
+            if key not in items:  # the mean loss of the update in progress is then unknown
+                _set(item.tensor, np.array(np.nan))
+        for weight, master in zip(self._optimizer.weights, self._optimizer.masters):
+            if master is not weight and not with_optimizer:
+                overwrite(master, widen(weight))
+        self._optimizer.state_was_replaced()
+
+    def _restore_rates(self, saved: Saved) -> None:
+        rates, number = self._optimizer.rates, Item(Tensor(0, ms.float32))
+        format1 = {
+            key.removeprefix(_RATES): float(saved.read(key, number, "first"))
+            for key in saved.tensors
+            if key.startswith(_RATES)
+        }
+        rates.restore(saved.facts.get("rates"), format1)
+        if (key := "step/train_step.learning_rate") in saved.tensors:
+            _set(rates.table.used[rates.places[0]], saved.read(key, number, "first"))
+
+    def _counter(self) -> list[Item]:
+        return [item for key, item in self._average.items() if key.startswith("step/")]
+
+    def _totals(self) -> dict[str, Item]:
+        totals = self._accumulator.loss, self._accumulator.weight
+        return {f"total/{param.name}": Item(param, own=True) for param in totals}
 
     def _check(self, saved: Saved, items: dict[str, Item], with_optimizer: bool) -> None:
         advice = "load_optimizer_states=False loads the weights alone"
-        if with_optimizer and saved.facts["optimizer"] != self.optimizer_kind:
+        if with_optimizer and saved.facts["optimizer"] != self._optimizer.kind:
             raise ValueError(
                 f"{saved} is for another optimizer, {saved.facts['optimizer']}, not "
-                f"{self.optimizer_kind}; {advice}"
+                f"{self._optimizer.kind}; {advice}"
             )
         for key in items:
             if key.startswith("optimizer/neuron_v.") and key not in saved.tensors:
@@ -114,20 +140,10 @@ class StepState:
                 raise ValueError(f"{saved} is for another {section}: this one has no {name}")
         saved.verify(items)
 
-    def _optimizer_items(self) -> list[Item]:
-        optimizer = self._optimizer
-        if self._ours:
-            slots = [Item(slot.parameter, slot.layout) for slot in optimizer.state_slots()]
-            return [*slots, Item(optimizer.global_step)]
-        others = {id(item.tensor) for item in (*self._model.values(), *self._rates.values())}
-        if isinstance(optimizer.learning_rate, nn.Cell):  # a list of rates is no state
-            others |= {id(param) for param in optimizer.learning_rate.get_parameters()}
-        return [Item(param) for param in optimizer.get_parameters() if id(param) not in others]
-
     def _pending(self, sums: Sequence[Tensor]) -> dict[str, Item]:
         if not sums:
             return {}
-        parts = zip(self._optimizer.parameters, sums, self._layouts)
+        parts = zip(self._optimizer.weights, sums, self._optimizer.layouts)
         return {
             **{f"sum/{p.name}": Item(widen(total), layout, True) for p, total, layout in parts},
             **{
@@ -137,13 +153,15 @@ class StepState:
         }
 
 
-def _model_items(
-    network: nn.Cell, optimizer: nn.Optimizer, layouts: Sequence[ShardLayout]
-) -> dict[str, Item]:
-    trained = {id(param): layout for param, layout in zip(optimizer.parameters, layouts)}
-    declared = getattr(getattr(optimizer, "model", None), "layouts", {})
+def _step_items(*params: Parameter) -> dict[str, Item]:
+    return {f"step/{param.name}": Item(param) for param in params}
+
+
+def _model_items(network: nn.Cell, optimizer: Adapter) -> dict[str, Item]:
+    trained = {id(param): layout for param, layout in zip(optimizer.weights, optimizer.layouts)}
+    declared = optimizer.declared_layouts
     items: dict[str, Item] = {}
-    for param in {id(p): p for p in (*network.get_parameters(), *optimizer.parameters)}.values():
+    for param in {id(p): p for p in (*network.get_parameters(), *optimizer.weights)}.values():
         if (key := f"model/{param.name}") in items:
             raise ValueError(f"two parameters are named {param.name}; give each its own name")
         layout = trained.get(id(param), declared.get(param.name))
@@ -157,7 +175,7 @@ def _model_items(
 
 def _combination(key: str) -> str:
     """How the copies of several ranks become one, at another world size."""
-    return "mean" if key.startswith("sum/") else "max" if MAX_LOGITS in key else "first"
+    return "mean" if key.startswith(("sum/", "total/")) else "max" if MAX_LOGITS in key else "first"
 
 
 def _fits(saved: Saved, key: str, item: Item) -> bool:

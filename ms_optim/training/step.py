@@ -1,32 +1,37 @@
 """One training step, from a micro-batch to updated weights."""
 
-import inspect
-import logging
 import math
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import mindspore as ms
-import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, nn
+from mindspore import Tensor, nn
 
 from .. import checks
+from .._mindspore.dicts import differentiable_dicts
+from .._mindspore.graphs import Graph
+from ..engine.rates import Rates
 from ..files import PathLike
-from ..parallel import ShardLayout, rank, world_size
+from ..parallel import shapes_are_global, world_size
 from ..tensors import overwrite
-from . import checkpoint, graphs, replicas
+from . import graphs, replicas
+from .accumulation import Accumulator
+from .adapter import adapt
 from .buffers import Buffers
-from .gradients import Gradients, Objective, differentiable_dicts, unpack
+from .freezing import FrozenWeights, LayerModes, put_back
+from .gradients import Gradients, Objective, unpack
+from .inputs import Batch, Inputs
+from .layer_stats import LayerStats
 from .loss_scale import LossScale, Scaler
-from .precision import HalfPrecision, wants_half
-from .rate import Rate, warn_of_fixed_momentum
-from .state import StepState
+from .monitor import Monitor
+from .moving_average import MovingAverage
+from .precision import check_amp, half_precision
+from .rate import Rate
+from .saving import Counts, Saver
+from .signals import handlers_deferred
 from .update import Update
-
-_log = logging.getLogger("ms_optim")
 
 
 class TrainStep:
@@ -40,19 +45,27 @@ class TrainStep:
         optimizer: One of ours, or any `nn.Optimizer`.
         clip_norm: The largest global norm that the raw gradient may have, or None.
         accumulation_steps: The number of micro-batches whose mean gradient makes one update.
-        amp: "float16" computes in float16. The weights and the network itself stay as they are.
-        loss_scale: A number, "dynamic" or a `LossScale`. None is dynamic with `amp`, else 1.
+        amp: "float16" or "bfloat16" computes in that type. The weights and the network itself
+            stay as they are.
+        loss_scale: A number, "dynamic" or a `LossScale`. None is dynamic with float16, else 1.
         norm_type: The p of the norm that is clipped; `math.inf` for the largest entry.
         loss_keys: The keys or indices of the outputs whose sum is the loss. By default "loss" of
             a dict, and the first of a tuple.
+        weight_key: The key or index of an output, such as the count of tokens that the loss is
+            the mean of, by which micro-batches and ranks are weighted.
         schedule: A rate schedule for an optimizer that was built with a constant rate.
         schedule_by: Whether `schedule` counts each "update", or the "epoch" of `set_epoch`.
         log_every: Log to the logger "ms_optim", at level INFO, once in this many updates.
+        average_decay: Keep a moving average of the weights with this decay, such as 0.999.
+        layer_stats_every: Measure `layer_stats` once in this many updates.
 
     Attributes:
         global_steps: The updates so far, skipped ones included.
         pending: The micro-batches that have accumulated towards the next update.
         loss: The latest micro-batch's loss, unscaled.
+        rates: Reads and sets each group's rate, also of a stock optimizer.
+        monitor: Knows why the latest skip happened.
+        layer_stats: With `layer_stats_every`, the RMS of each gradient, update and weight.
         swap_manager: The `SwapManager` that was built on this step, if any.
         micro_batch_size: What a config gave to `from_config`, or None.
     """
@@ -68,58 +81,65 @@ class TrainStep:
         loss_scale: float | str | LossScale | None = None,
         norm_type: float = 2.0,
         loss_keys: str | int | Sequence[str | int] | None = None,
+        weight_key: str | int | None = None,
         schedule: nn.Cell | None = None,
         schedule_by: str = "update",
         log_every: int | None = None,
+        average_decay: float | None = None,
+        layer_stats_every: int | None = None,
     ) -> None:
         _check_pair(network, optimizer)
         if clip_norm is not None:
             clip_norm = checks.number("clip_norm", clip_norm, positive=True)
         if norm_type != math.inf:
             norm_type = checks.number("norm_type", norm_type, positive=True)
+        if log_every is not None:
+            log_every = checks.integer("log_every", log_every)
         self.network, self.optimizer = network, optimizer
         self.accumulation_steps = checks.integer("accumulation_steps", accumulation_steps)
-        self.amp = "float16" if wants_half(amp) else None
-        self.objective = Objective(network, _check_loss_keys(loss_keys))
-        self.global_steps = 0
-        self.pending = 0
+        self.amp = check_amp(amp)
+        self.objective = Objective(network, loss_keys, weight_key)
+        self.global_steps = self.pending = 0
         self.loss: Tensor = None
-        self._log_every = None if log_every is None else checks.integer("log_every", log_every)
+        self.swap_manager: Any = None
+        self.micro_batch_size: int | None = None
         self._by_epoch = checks.choice("schedule_by", schedule_by, ("update", "epoch")) == "epoch"
 
-        weights = optimizer.parameters
-        self._layouts = getattr(optimizer, "layouts", None) or [
-            ShardLayout.whole(weight.shape) for weight in weights
-        ]
-        self._half = HalfPrecision(network) if self.amp else None
-        self._scaler = Scaler(("dynamic" if self.amp else 1) if loss_scale is None else loss_scale)
-        self._buffers = Buffers(network)
-        self._rate = Rate(optimizer, schedule, self._by_epoch)
+        self._adapter = adapter = adapt(optimizer)
+        self.rates: Rates = adapter.rates
+        self._average = self.layer_stats = None
+        if average_decay is not None:
+            decay = checks.fraction("average_decay", average_decay)
+            self._average = MovingAverage(adapter.weights, decay)
+        if layer_stats_every is not None:
+            every = checks.integer("layer_stats_every", layer_stats_every)
+            self.layer_stats = LayerStats(adapter.weights, every)
+        if loss_scale is None:
+            loss_scale = "dynamic" if self.amp == "float16" else 1
+        self._scaler, self._half = Scaler(loss_scale), half_precision(network, self.amp)
+        self._inputs, self._buffers = Inputs(network), Buffers(network)
+        self._modes, self._frozen = LayerModes(network), FrozenWeights(adapter)
+        micro_batches = self.accumulation_steps if weight_key is None else None
+        self._accumulator = Accumulator(adapter.weights, sums=micro_batches != 1)
+        self._rate = Rate(adapter, schedule, self._by_epoch)
         self._update = Update(
-            *(optimizer, self._layouts, self._scaler, self._rate, self._buffers),
-            micro_batches=self.accumulation_steps,
+            adapter,
+            self._scaler,
+            self._rate,
+            self._buffers,
+            self.layer_stats.gradient_rms if self.layer_stats else None,
+            micro_batches=micro_batches,
             clip_norm=clip_norm,
             norm_type=norm_type,
         )
-        self._sums = ParameterTuple(self._new_sums() if self.accumulation_steps > 1 else ())
-        self._held: tuple[Tensor, ...] = ()  # between the halves, when nothing accumulates
-        self._is_first = Tensor(False), Tensor(True)
-        self._signature = inspect.signature(network.construct)
+        self.monitor = Monitor(self._update, self._scaler, self.rates, adapter.weights, log_every)
+        self._saver = Saver(network, adapter, self._update, self._accumulator, self._average)
         self._replicas_agree = world_size() == 1
-        self._updated = False
-        self._apply = graphs.Apply(self._update, self._sums)
-        self._forwards: dict[tuple[bool, bool], nn.Cell] = {}
-        self.gradients = Gradients(self.objective, weights)
-        self.swap_manager: Any = None
-        self.micro_batch_size: int | None = None
-        scaler, update = self._scaler, self._update
-        self._state = StepState(
-            *(network, optimizer, self._layouts),
-            progress=(update.skipped, update.grad_norm, self._rate.latest),
-            position=self._rate.position,
-            scaler=(scaler.scale, scaler.good_updates, scaler.overflows) if scaler.dynamic else (),
-            kept={live.name: kept for live, kept in zip(self._buffers.live, self._buffers.kept)},
-        )
+        self._is_first = Tensor(False), Tensor(True)
+        self._apply = graphs.Apply(self._update, self._accumulator)
+        self._forwards: dict[Any, Graph] = {}
+        self._backwards: dict[Any, Graph] = {}
+        self.gradients = Gradients(self.objective, adapter.weights)
 
     def __call__(self, /, *batch: Any, **named: Any) -> Tensor:
         """Run one micro-batch, update if it was the last one needed, and return its loss."""
@@ -132,25 +152,15 @@ class TrainStep:
 
     def backward(self, /, *batch: Any, **named: Any) -> Any:
         """Run forward and backward on one micro-batch, and return what the network returned."""
-        inputs = self._begin(batch, named)
-        with self._micro_batch(inputs):
-            self.loss, keys, values, *grads = self._backward(*inputs)
-        self._held = tuple(grads)
-        self.pending += 1
-        return unpack(keys, values)
+        with handlers_deferred():
+            outputs = self._first_half(self._begin(batch, named))
+        self._inputs.warn_of_compiles()
+        return outputs
 
     def apply(self) -> bool:
         """Update if enough micro-batches have accumulated. Returns whether that was so."""
-        if self.pending < self.accumulation_steps:
-            return False
-        grads, self._held, self.pending = self._held, (), 0
-        with self._offload_checked():
-            finite = self._apply(*grads)
-        if self.swap_manager:
-            finite.asnumpy()  # waits for the graph
-            self.swap_manager.after_update()
-        self._count_update()
-        return True
+        with handlers_deferred():
+            return self._second_half()
 
     def forward(self, /, *batch: Any, **named: Any) -> Any:
         """Return the network's outputs in the step's precision; nothing accumulates."""
@@ -160,11 +170,37 @@ class TrainStep:
         """As `forward`, but without mixed precision."""
         return self._forward(False, batch, named)
 
+    def set_inputs(self, /, *placeholders: Any, **named: Any) -> None:
+        """Declare which sizes of the inputs vary, so that all of them share one compile.
+
+        As on a Cell, a placeholder is `Tensor(shape=[None, None], dtype=ms.int32)`. It holds for
+        its argument of the network, whether a batch passes that by position or by name. An input
+        that is left out, or given as None, is compiled as it comes.
+        """
+        self._inputs.declare(placeholders, named)
+        for graph in self._forwards.values():
+            graph.release()
+        self._forwards = {}
+        self.gradients = self.gradients
+
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch, from 0, this is. Only a schedule with `schedule_by="epoch"` cares."""
         epoch = checks.integer("epoch", epoch, minimum=0)
         if self._by_epoch:
             overwrite(self._rate.position, Tensor(epoch, ms.int32))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside the block the network is in evaluation mode, with its moving average if any."""
+        average = nullcontext() if self._average is None else self._average.swapped_in()
+        with self._modes.evaluating(), average:
+            yield
+
+    def weight_of(self, outputs: Any) -> float | None:
+        """The output that `weight_key` names, or None without one."""
+        if self.objective.weight_key is None:
+            return None
+        return self._checked_weight(self.objective.weight_of(outputs))
 
     def save_checkpoint(
         self, directory: PathLike, tag: str | int | None = None, client_state: Any = None
@@ -174,53 +210,42 @@ class TrainStep:
         The tag is `global_step{N}` by default; one that exists is replaced atomically.
         `client_state` is any JSON value. All ranks call this together, on a shared directory.
         """
-        self._check_offload()
+        self._require_own_weights("save")
+        self._adapter.check()
         self._align_replicas()
-        facts = {
-            "optimizer": self._state.optimizer_kind,
-            "global_steps": self.global_steps,
-            "pending": self.pending,
-            "accumulation_steps": self.accumulation_steps,
-            "client_state": client_state,
-        }
-        items = self._state.items((self._sums or self._held) if self.pending else ())
-        tag = f"global_step{self.global_steps}" if tag is None else tag
-        return checkpoint.save(directory, tag, items, facts)
+        return self._saver.save(directory, tag, self._counts(), client_state)
 
     def load_checkpoint(
-        self, directory: PathLike, tag: str | int | None = None, load_optimizer_states: bool = True
+        self,
+        directory: PathLike,
+        tag: str | int | None = None,
+        load_optimizer_states: bool = True,
+        *,
+        check: Callable[[Any, str], None] | None = None,
     ) -> Any:
         """Load a checkpoint, the latest by default, and return its `client_state`.
 
         One that does not fit is refused before anything changes. Without the optimizer's states,
         only the network and the counts of steps are loaded, and the rest starts afresh.
+
+        Args:
+            check: Gets the `client_state` and the checkpoint's description, and raises to refuse.
         """
+        self._require_own_weights("load")
         whole = checks.flag("load_optimizer_states", load_optimizer_states)
-        saved = checkpoint.Saved(directory, tag)
-        pending = saved.facts["pending"] if whole else 0
-        if pending and saved.facts["accumulation_steps"] != self.accumulation_steps:
-            raise ValueError(
-                f"{saved} was saved after {pending} of {saved.facts['accumulation_steps']} "
-                f"micro-batches, but accumulation_steps is now {self.accumulation_steps}"
-            )
-        held = [] if self._sums or not pending else self._new_sums()
-        self._state.load(saved, (self._sums or held) if pending else (), whole)
-        if not pending:
-            self.discard_micro_batches()
-        self._held = tuple(Tensor(total.asnumpy()) for total in held)
-        self.global_steps, self.pending = saved.facts["global_steps"], pending
+        counts, client_state = self._saver.load(directory, tag, self._counts(), whole, check)
+        self.global_steps, self.pending = counts.global_steps, counts.pending
         self._replicas_agree = True
-        return saved.facts["client_state"]
+        return client_state
 
     def discard_micro_batches(self) -> None:
         """Forget the gradients that have accumulated since the last update."""
-        for total in self._sums:
-            overwrite(total, Tensor(np.zeros(total.shape, np.float32)))
-        self._held, self.pending = (), 0
+        self._accumulator.discard()
+        self.pending = 0
 
     @property
     def skipped_steps(self) -> int:
-        """The updates that were skipped because a gradient was not finite."""
+        """The updates that were skipped because a gradient was not finite, or had no weight."""
         return int(self._update.skipped.asnumpy())
 
     @property
@@ -234,9 +259,14 @@ class TrainStep:
         return float(self._update.grad_norm.asnumpy())
 
     @property
+    def mean_loss(self) -> float:
+        """The latest update's loss, over its micro-batches and the ranks; NaN before the first."""
+        return float(self._update.mean_loss.asnumpy())
+
+    @property
     def learning_rate(self) -> float:
         """The first parameter's rate in the latest update, or 0 before there was one."""
-        return float(self._rate.latest.asnumpy())
+        return self.rates.first_used
 
     @property
     def gradients(self) -> nn.Cell:
@@ -245,126 +275,162 @@ class TrainStep:
         `gradients(scale, *inputs)` returns what `self.objective(*inputs)` does, the loss and the
         outputs, and then the tuple of the gradients of scale·loss for `optimizer.parameters`.
         """
-        return self._backward.gradients
+        return self._micro_batch.gradients
 
     @gradients.setter
     def gradients(self, cell: nn.Cell) -> None:
         if not isinstance(cell, nn.Cell):
             raise TypeError(f"gradients must be a Cell, but got {cell!r}")
-        for old in self.compiled if hasattr(self, "_backward") else ():
-            graphs.release(old)
-        self._backward = graphs.Backward(cell, self._scaler, self._buffers, self._sums)
-        self._wholes = [graphs.Whole(self._backward, self._update, flag) for flag in (False, True)]
+        for graph in self._backwards.values():
+            graph.release()
+        self._backwards = {}
+        self._micro_batch = graphs.MicroBatch(cell, self._adapter.weights, self._scaler)
 
     @contextmanager
     def compute_context(self, half: bool = True) -> Iterator[None]:
         """Run or compile parts of the network as the step does, mixed precision included."""
-        precision = self._half.applied() if self._half and half else nullcontext()
-        with differentiable_dicts(), precision:
+        with differentiable_dicts(), self._precision(half):
             yield
 
     @property
     def compiled(self) -> list[nn.Cell]:
         """The Cells that have been compiled from the present `gradients`."""
-        cells: list[Any] = [*self._wholes, self._backward]
-        return [cell for cell in cells if cell.compile_cache]
+        return [graph for graph in self._backwards.values() if graph.compile_cache]
 
-    def _new_sums(self) -> list[Parameter]:
-        return [
-            Parameter(Tensor(np.zeros(p.shape, np.float32)), f"train_step.sum.{p.name}", False)
-            for p in self.optimizer.parameters
-        ]
+    def _both_halves(self, with_outputs: bool, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        with handlers_deferred():
+            batch = self._begin(args, named)
+            if self._accumulator.active or self._frozen.any:
+                # Apart, the network is compiled once rather than with and without the update.
+                outputs = self._first_half(batch)
+                self._second_half()
+            else:
+                outputs = self._whole(with_outputs, batch)
+        self._inputs.warn_of_compiles()
+        return outputs
 
-    @contextmanager
-    def _micro_batch(self, inputs: tuple[Any, ...], updates: bool = False) -> Iterator[None]:
-        manager = self.swap_manager
-        swap = manager.micro_batch(inputs, updates) if manager else nullcontext()
-        with swap, self.compute_context():
-            yield
-
-    def _both_halves(
-        self, with_outputs: bool, batch: tuple[Any, ...], named: dict[str, Any]
-    ) -> Any:
-        if self.accumulation_steps > 1:
-            # Apart, the network is compiled once rather than with and without the update.
-            outputs = self.backward(*batch, **named)
-            self.apply()
-            return outputs
-        inputs = self._begin(batch, named)
-        with self._micro_batch(inputs, updates=True), self._offload_checked():
-            self.loss, keys, values = self._wholes[with_outputs](*inputs)
-        self._count_update()
-        return unpack(keys, values)
-
-    def _begin(self, batch: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+    def _begin(self, args: tuple[Any, ...], named: dict[str, Any]) -> Batch:
         if self.pending >= self.accumulation_steps:
             raise RuntimeError("an update is due: call apply() before the next micro-batch")
-        inputs = self._inputs(batch, named)
-        if not self.network.training:
-            self.network.set_train(True)
+        if self.swap_manager and self._inputs.declared:
+            raise ValueError("activation swap plans for fixed shapes, so it cannot use set_inputs")
+        self._require_own_weights("train")
+        batch = self._inputs.bind(args, named)
+        if self._modes.train():  # a compiled graph would not notice
+            self.gradients = self.gradients
+        self._notice_frozen_weights()
         self._align_replicas()
-        return (self._is_first[self.pending == 0], *inputs)
+        return batch
 
-    def _inputs(self, batch: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        try:
-            self._signature.bind(*batch, **named)
-        except TypeError as error:
-            raise TypeError(
-                f"the batch does not fit {type(self.network).__name__}.construct"
-                f"{self._signature}: {error}"
-            ) from None
-        names = tuple(sorted(named))
-        values = (*batch, *(named[name] for name in names))
-        # An array would be a constant of the graph, compiled anew for each batch.
-        arrays = np.ndarray | np.generic
-        return (names, *(Tensor(value) if isinstance(value, arrays) else value for value in values))
+    def _whole(self, with_outputs: bool, batch: Batch) -> Any:
+        # The swap manager may replace the gradients on the way in.
+        with self._swapping(batch, updates=True), self._precision(), self._updating():
+            if (key := (with_outputs, batch.names)) not in self._backwards:
+                parts = self._micro_batch, self._buffers, self._update
+                self._backwards[key] = graphs.Whole(*parts, with_outputs, batch.names)
+            self.loss, updated, *outputs = self._inputs.run(self._backwards[key], batch)
+        self._count_update(bool(updated.asnumpy()))
+        return unpack(*outputs) if with_outputs else None
 
-    def _forward(self, half: bool, batch: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        inputs = self._inputs(batch, named)
+    def _first_half(self, batch: Batch) -> Any:
+        with self._swapping(batch, updates=False), self._precision():
+            if (key := batch.names) not in self._backwards:
+                parts = self._micro_batch, self.objective, self._buffers, self._accumulator
+                self._backwards[key] = graphs.Backward(*parts, batch.names)
+            first = self._is_first[self.pending == 0]
+            results = self._inputs.run(self._backwards[key], batch, first)
+            self.loss, weight, keys, values, *grads = results
+        if weight is not False:
+            self._checked_weight(weight)  # the graph has left a bad one out of the sums
+        self._accumulator.held = tuple(grads)
+        self.pending += 1
+        return unpack(keys, values)
+
+    def _second_half(self) -> bool:
+        if self.pending < self.accumulation_steps:
+            return False
+        self._require_own_weights("train")
+        self._notice_frozen_weights()
+        grads, self._accumulator.held, self.pending = self._accumulator.held, (), 0
+        frozen = self._frozen.copies()
+        with self._updating():
+            if updated := bool(self._apply(*grads).asnumpy()):
+                put_back(frozen)
+        if self.swap_manager:
+            self.swap_manager.after_update()
+        self._count_update(updated)
+        return True
+
+    def _forward(self, half: bool, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        batch = self._inputs.bind(args, named)
         half = half and self._half is not None
-        key = half, bool(self.network.training)  # a compiled graph would notice neither changing
-        if key not in self._forwards:
-            self._forwards[key] = graphs.Forward(self.network)
-        with self.compute_context(half):
-            return unpack(*self._forwards[key](*inputs))
+        # A compiled graph would notice neither the precision nor the modes changing.
+        if (key := (half, self._modes.present(), batch.names)) not in self._forwards:
+            self._forwards[key] = graphs.Forward(self.network, batch.names)
+        with self._precision(half):
+            outputs = unpack(*self._inputs.run(self._forwards[key], batch))
+        self._inputs.warn_of_compiles()
+        return outputs
+
+    def _precision(self, half: bool = True) -> AbstractContextManager[None]:
+        return self._half.applied() if self._half and half else nullcontext()
+
+    def _swapping(self, batch: Batch, updates: bool) -> AbstractContextManager[None]:
+        manager = self.swap_manager
+        return manager.micro_batch(batch.values, updates) if manager else nullcontext()
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        stats = self.layer_stats
+        try:
+            with stats.around(self.global_steps + 1) if stats else nullcontext():
+                yield
+        except OSError:
+            self._accumulator.discard()
+            self._compile_anew()  # MindSpore cannot run a graph again once it has raised
+            raise
+        finally:
+            self._adapter.check()
+
+    def _count_update(self, updated: bool) -> None:
+        self.global_steps += 1
+        if updated and self._average is not None:
+            self._average()
+        self.monitor.after_update(self.global_steps, updated)
+
+    def _notice_frozen_weights(self) -> None:
+        if self._frozen.changed():
+            self._update.frozen = self._frozen.mask
+            self._compile_anew()
+
+    def _compile_anew(self) -> None:
+        self._apply.release()
+        self._apply = graphs.Apply(self._update, self._accumulator)
+        self.gradients = self.gradients
 
     def _align_replicas(self) -> None:
         if not self._replicas_agree:
-            replicas.broadcast(self.optimizer.parameters, self._layouts)
+            replicas.broadcast(*replicas.replicated(self.network, self._adapter))
             self._replicas_agree = True
 
-    def _check_offload(self) -> None:
-        if hasattr(self.optimizer, "check_offload"):
-            self.optimizer.check_offload()
-
-    @contextmanager
-    def _offload_checked(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError:
-            # MindSpore cannot run a graph again once it has raised.
-            self._apply = graphs.Apply(self._update, self._sums)
-            self.gradients = self.gradients
-            raise
-        finally:
-            self._check_offload()
-
-    def _count_update(self) -> None:
-        self.global_steps += 1
-        if not self._updated:
-            self._updated = True
-            if self.grad_norm == 0:
-                warnings.warn(
-                    "every gradient of the first update is zero; in graph mode none flows through "
-                    "code that MindSpore leaves to Python, such as an OrderedDict or a dataclass",
-                    stacklevel=3,
-                )
-        if self._log_every and self.global_steps % self._log_every == 0 and rank() == 0:
-            _log.info(
-                "step=%d skipped=%d lr=%.4g grad_norm=%.4g loss_scale=%g",
-                *(self.global_steps, self.skipped_steps, self.learning_rate),
-                *(self.grad_norm, self.loss_scale),
+    def _checked_weight(self, weight: Tensor) -> float:
+        value = float(weight.asnumpy())
+        if not 0 <= value < math.inf:
+            raise ValueError(
+                f"the output {self.objective.weight_key!r}, which weight_key names, is {value:g}; "
+                "a count of tokens must be finite and not negative"
             )
+        return value
+
+    def _require_own_weights(self, action: str) -> None:
+        if self._average is not None and self._average.in_use:
+            raise RuntimeError(
+                f"cannot {action} inside evaluating(), where the weights are their moving average"
+            )
+
+    def _counts(self) -> Counts:
+        weight_key = self.objective.weight_key
+        return Counts(self.global_steps, self.pending, self.accumulation_steps, weight_key)
 
 
 def _check_pair(network: Any, optimizer: Any) -> None:
@@ -374,20 +440,6 @@ def _check_pair(network: Any, optimizer: Any) -> None:
         raise TypeError(f"optimizer must be an nn.Optimizer, but got {type(optimizer).__name__}")
     if not {id(p) for p in network.get_parameters()} & {id(p) for p in optimizer.parameters}:
         raise ValueError("the optimizer was built for another network: they share no parameter")
-    mode = ms.get_auto_parallel_context("parallel_mode")
-    if mode in ("semi_auto_parallel", "auto_parallel"):
+    if shapes_are_global():
+        mode = ms.get_auto_parallel_context("parallel_mode")
         raise ValueError(f"TrainStep reduces gradients itself, and cannot run under {mode!r}")
-    cycles = getattr(optimizer.learning_rate, "momentum_schedule", None) is not None
-    if cycles and not hasattr(optimizer, "cycle_momentum"):
-        warn_of_fixed_momentum(optimizer)
-
-
-def _check_loss_keys(keys: Any) -> tuple[str | int, ...] | None:
-    if keys is None:
-        return None
-    listed = tuple(keys) if isinstance(keys, list | tuple) else (keys,)
-    if any(isinstance(key, bool) or not isinstance(key, str | int) for key in listed):
-        raise TypeError(f"loss_keys must be names or indices of outputs, but got {keys!r}")
-    if not listed or len(set(listed)) < len(listed):
-        raise ValueError(f"loss_keys must name at least one output, each once, but got {keys!r}")
-    return listed

@@ -254,7 +254,7 @@ def test_a_stock_optimizer_says_that_it_cannot_cycle_momentum():
         ("clip_norm", "1", TypeError),
         ("accumulation_steps", 0, ValueError),
         ("accumulation_steps", 1.5, TypeError),
-        ("amp", "bfloat16", ValueError),
+        ("amp", "int8", ValueError),
         ("amp", 16, TypeError),
         ("loss_scale", "auto", ValueError),
         ("loss_scale", 1e39, ValueError),

@@ -1,0 +1,40 @@
+"""A Cell that is compiled as a graph of its own, and whose memory can be given back."""
+
+from typing import Any
+
+from mindspore import nn
+
+from . import lookup
+from .dicts import differentiable_dicts
+
+
+class Graph(nn.Cell):
+    """The outermost Cell of a compiled graph."""
+
+    # Cell's property of this name hands the phase down to every Cell inside at every call, which
+    # takes longer than the rest of the call's Python. Only the outermost one's is read.
+    compile_phase = ""
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self.compile_cache:
+            return super().__call__(*inputs)
+        # In PyNative mode `compile` is never called, but a method under `ms.jit` is compiled.
+        with differentiable_dicts():
+            return super().__call__(*inputs)
+
+    def compile(self, *inputs: Any) -> None:
+        with differentiable_dicts():
+            super().compile(*inputs)
+
+    def release(self) -> None:
+        """Free what the compiled operators hold. That can be gigabytes, and outlives the Cell."""
+        if not self.compile_cache:
+            return
+        executor = lookup(
+            "mindspore.graph.api:_cell_graph_executor",
+            "mindspore.common.api:_cell_graph_executor",
+            without="the memory of a graph that is replaced is not freed",
+        )
+        if executor is not None:
+            executor.del_net_res(self, self.compile_cache)
+            self.compile_cache.clear()

@@ -1,0 +1,132 @@
+"""Keeping frozen layers and weights as they are."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mindspore import Parameter, Tensor, nn
+
+from ..model.routing import MAX_LOGITS
+from ..tensors import overwrite, widen
+from .adapter import Adapter
+from .precision import NORMS
+
+_MARK = "ms_optim_frozen"
+
+
+def freeze(layer: nn.Cell, weights: bool = True) -> nn.Cell:
+    """Have every `TrainStep` keep `layer` in evaluation mode, whatever `set_train` is called with.
+
+    Its running statistics then stay, and its dropout is off. Returns the layer.
+
+    Args:
+        weights: Whether its weights are frozen too, as by `requires_grad = False`.
+    """
+    if not isinstance(layer, nn.Cell):
+        raise TypeError(f"freeze takes an nn.Cell, but got {type(layer).__name__}")
+    for _, cell in layer.cells_and_names():
+        frozen = vars(cell).setdefault(_MARK, [])
+        for param in cell.trainable_params(recurse=False) if weights else ():
+            param.requires_grad = False
+            frozen.append(param)
+    return layer.set_train(False)
+
+
+def unfreeze(layer: nn.Cell) -> nn.Cell:
+    """Undo `freeze`. Only the weights that the optimizer was built with will train."""
+    if not isinstance(layer, nn.Cell):
+        raise TypeError(f"unfreeze takes an nn.Cell, but got {type(layer).__name__}")
+    for _, cell in layer.cells_and_names():
+        for param in vars(cell).pop(_MARK, ()):
+            param.requires_grad = True
+    return layer.set_train(True)
+
+
+class LayerModes:
+    """Puts a network in training mode, but for the layers that the user froze.
+
+    `set_train(False)` on a part of the model freezes that part. On the whole model, or on a Cell
+    that holds all its trainable weights, it is taken for an evaluation, and is undone.
+    """
+
+    def __init__(self, network: nn.Cell) -> None:
+        self._network = network
+        self._cells = [cell for _, cell in network.cells_and_names()]
+        self._training_modes: tuple[bool, ...] | None = None
+        self._frozen: list[nn.Cell] = []
+
+    def present(self) -> tuple[bool, ...]:
+        return tuple([cell.training for cell in self._cells])
+
+    def train(self) -> bool:
+        """Set the modes for training. Returns whether they differ from the last time's."""
+        before = self._training_modes
+        if self.present() == before:
+            return False
+        # Every Cell starts in evaluation mode, but only `set_train` leaves a flag.
+        stopped = [cell for cell in self._cells if cell.get_flags().get("training") is False]
+        as_given = before is None and self._network.training
+        evaluated = not as_given and self._holds_the_model(stopped)
+        if evaluated or not self._network.training:
+            self._network.set_train(True)
+        self._frozen = self._frozen if evaluated else [c for c in stopped if _MARK not in vars(c)]
+        for cell in (*self._frozen, *(cell for cell in self._cells if _MARK in vars(cell))):
+            cell.add_flags(training=False)
+        self._training_modes = self.present()
+        return before not in (None, self._training_modes)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode inside the block, and afterwards each layer's mode from before."""
+        before = [(cell, cell.training, "training" in cell.get_flags()) for cell in self._cells]
+        phase = self._network.phase
+        self._network.set_train(False)
+        try:
+            yield
+        finally:
+            self._network.phase = phase
+            for cell, training, flagged in before:
+                cell.add_flags(training=training)
+                if not flagged:
+                    del cell.get_flags()["training"]
+
+    def _holds_the_model(self, cells: list[nn.Cell]) -> bool:
+        count = len(self._network.trainable_params())
+        candidates = (
+            cell for cell in cells if not isinstance(cell, NORMS) and _MARK not in vars(cell)
+        )
+        return any(len(cell.trainable_params()) == count for cell in candidates)
+
+
+class FrozenWeights:
+    """The optimizer's weights whose `requires_grad` is off. Momentum and decay would move them.
+
+    Attributes:
+        mask: For each weight, whether it was frozen at the latest `changed()`.
+    """
+
+    def __init__(self, optimizer: Adapter) -> None:
+        self._optimizer = optimizer
+        self._trainable = [True] * len(optimizer.weights)
+        self.mask = (False,) * len(optimizer.weights)
+        self.any = False
+
+    def changed(self) -> bool:
+        weights = self._optimizer.weights
+        trainable = [weight.requires_grad for weight in weights]
+        if trainable == self._trainable:
+            return False
+        self._trainable, before = trainable, self.mask
+        self.mask = tuple(not on and MAX_LOGITS not in w.name for w, on in zip(weights, trainable))
+        self.any = any(self.mask)
+        return self.mask != before
+
+    def copies(self) -> list[tuple[Parameter, Tensor]]:
+        """The frozen weights and their masters, each with its present values for `put_back`."""
+        pairs = zip(self._optimizer.weights, self._optimizer.masters, self.mask)
+        params = {id(p): p for weight, master, frozen in pairs if frozen for p in (weight, master)}
+        return [(p, Tensor(widen(p.init_data()).asnumpy().copy())) for p in params.values()]
+
+
+def put_back(copies: list[tuple[Parameter, Tensor]]) -> None:
+    for param, values in copies:
+        overwrite(param, values.astype(param.dtype))
