@@ -26,8 +26,13 @@ class Graph(nn.Cell):
         with differentiable_dicts():
             super().compile(*inputs)
 
-    def release(self) -> None:
-        """Free what the compiled operators hold. That can be gigabytes, and outlives the Cell."""
+    def discard(self) -> None:
+        """Let go of the Cells inside, and of what the compiled operators hold.
+
+        That can be gigabytes, and MindSpore keeps a Cell that it has compiled for good.
+        """
+        for name in list(self._cells):
+            delattr(self, name)
         if not self.compile_cache:
             return
         executor = lookup(

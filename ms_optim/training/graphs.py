@@ -5,6 +5,7 @@ names the last few, which the network gets as keywords. It is no argument, becau
 `set_inputs` MindSpore would take it for a variable.
 """
 
+import weakref
 from typing import Any
 
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
@@ -104,6 +105,38 @@ class Whole(Graph):
         loss, outputs, grads = self.micro_batch(self.names, inputs)
         results = loss, self.update(grads, _mean(loss), None)
         return results + pack(outputs) if self.with_outputs else results
+
+
+class Averaging(Graph):
+    """The moving average's part of an update."""
+
+    def __init__(self, average: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.average = average
+
+    def construct(self) -> Tensor:
+        return self.average()
+
+
+class Cache:
+    """The graphs of one owner, which are discarded when it goes."""
+
+    def __init__(self, owner: object) -> None:
+        self._graphs: dict[Any, Graph] = {}
+        weakref.finalize(owner, self.drop, Graph).atexit = False
+
+    def get(self, kind: type[Graph], *arguments: Any, variant: Any = None) -> Graph:
+        """`kind(*arguments)`, made once for each `variant`."""
+        if (key := (kind, arguments, variant)) not in self._graphs:
+            self._graphs[key] = kind(*arguments)
+        return self._graphs[key]
+
+    def of(self, *kinds: type[Graph]) -> list[Graph]:
+        return [graph for graph in self._graphs.values() if isinstance(graph, kinds)]
+
+    def drop(self, *kinds: type[Graph]) -> None:
+        for key in [key for key, graph in self._graphs.items() if isinstance(graph, kinds)]:
+            self._graphs.pop(key).discard()
 
 
 def _mean(loss: Tensor | Parameter) -> Tensor:

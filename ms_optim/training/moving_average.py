@@ -6,13 +6,12 @@ from contextlib import contextmanager
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, ops
+from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from .._mindspore.graphs import Graph
 from ..tensors import overwrite, widen
 
 
-class MovingAverage(Graph):
+class MovingAverage(nn.Cell):
     """`average()` takes in the weights after an update.
 
     After t updates it is Σ dᵗ⁻ᵏ·pₖ / Σ dᵗ⁻ᵏ over k = 1…t, for the decay d. So the weights from

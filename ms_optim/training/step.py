@@ -11,7 +11,6 @@ from mindspore import Tensor, nn
 
 from .. import checks
 from .._mindspore.dicts import differentiable_dicts
-from .._mindspore.graphs import Graph
 from ..engine.rates import Rates
 from ..files import PathLike
 from ..parallel import shapes_are_global, world_size
@@ -32,6 +31,8 @@ from .rate import Rate
 from .saving import Counts, Saver
 from .signals import handlers_deferred
 from .update import Update
+
+_DIFFERENTIATING = graphs.Whole, graphs.Backward
 
 
 class TrainStep:
@@ -136,9 +137,7 @@ class TrainStep:
         self._saver = Saver(network, adapter, self._update, self._accumulator, self._average)
         self._replicas_agree = world_size() == 1
         self._is_first = Tensor(False), Tensor(True)
-        self._apply = graphs.Apply(self._update, self._accumulator)
-        self._forwards: dict[Any, Graph] = {}
-        self._backwards: dict[Any, Graph] = {}
+        self._graphs = graphs.Cache(self)
         self.gradients = Gradients(self.objective, adapter.weights)
 
     def __call__(self, /, *batch: Any, **named: Any) -> Tensor:
@@ -178,10 +177,7 @@ class TrainStep:
         that is left out, or given as None, is compiled as it comes.
         """
         self._inputs.declare(placeholders, named)
-        for graph in self._forwards.values():
-            graph.release()
-        self._forwards = {}
-        self.gradients = self.gradients
+        self._graphs.drop(graphs.Forward, *_DIFFERENTIATING)
 
     def set_epoch(self, epoch: int) -> None:
         """Say which epoch, from 0, this is. Only a schedule with `schedule_by="epoch"` cares."""
@@ -281,9 +277,7 @@ class TrainStep:
     def gradients(self, cell: nn.Cell) -> None:
         if not isinstance(cell, nn.Cell):
             raise TypeError(f"gradients must be a Cell, but got {cell!r}")
-        for graph in self._backwards.values():
-            graph.release()
-        self._backwards = {}
+        self._graphs.drop(*_DIFFERENTIATING)
         self._micro_batch = graphs.MicroBatch(cell, self._adapter.weights, self._scaler)
 
     @contextmanager
@@ -295,7 +289,7 @@ class TrainStep:
     @property
     def compiled(self) -> list[nn.Cell]:
         """The Cells that have been compiled from the present `gradients`."""
-        return [graph for graph in self._backwards.values() if graph.compile_cache]
+        return [graph for graph in self._graphs.of(*_DIFFERENTIATING) if graph.compile_cache]
 
     def _both_halves(self, with_outputs: bool, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         with handlers_deferred():
@@ -317,7 +311,7 @@ class TrainStep:
         self._require_own_weights("train")
         batch = self._inputs.bind(args, named)
         if self._modes.train():  # a compiled graph would not notice
-            self.gradients = self.gradients
+            self._graphs.drop(*_DIFFERENTIATING)
         self._notice_frozen_weights()
         self._align_replicas()
         return batch
@@ -325,21 +319,18 @@ class TrainStep:
     def _whole(self, with_outputs: bool, batch: Batch) -> Any:
         # The swap manager may replace the gradients on the way in.
         with self._swapping(batch, updates=True), self._precision(), self._updating():
-            if (key := (with_outputs, batch.names)) not in self._backwards:
-                parts = self._micro_batch, self._buffers, self._update
-                self._backwards[key] = graphs.Whole(*parts, with_outputs, batch.names)
-            self.loss, updated, *outputs = self._inputs.run(self._backwards[key], batch)
+            parts = self._micro_batch, self._buffers, self._update, with_outputs, batch.names
+            graph = self._graphs.get(graphs.Whole, *parts)
+            self.loss, updated, *outputs = self._inputs.run(graph, batch)
         self._count_update(bool(updated.asnumpy()))
         return unpack(*outputs) if with_outputs else None
 
     def _first_half(self, batch: Batch) -> Any:
         with self._swapping(batch, updates=False), self._precision():
-            if (key := batch.names) not in self._backwards:
-                parts = self._micro_batch, self.objective, self._buffers, self._accumulator
-                self._backwards[key] = graphs.Backward(*parts, batch.names)
+            parts = self._micro_batch, self.objective, self._buffers, self._accumulator
+            graph = self._graphs.get(graphs.Backward, *parts, batch.names)
             first = self._is_first[self.pending == 0]
-            results = self._inputs.run(self._backwards[key], batch, first)
-            self.loss, weight, keys, values, *grads = results
+            self.loss, weight, keys, values, *grads = self._inputs.run(graph, batch, first)
         if weight is not False:
             self._checked_weight(weight)  # the graph has left a bad one out of the sums
         self._accumulator.held = tuple(grads)
@@ -353,8 +344,9 @@ class TrainStep:
         self._notice_frozen_weights()
         grads, self._accumulator.held, self.pending = self._accumulator.held, (), 0
         frozen = self._frozen.copies()
+        graph = self._graphs.get(graphs.Apply, self._update, self._accumulator)
         with self._updating():
-            if updated := bool(self._apply(*grads).asnumpy()):
+            if updated := bool(graph(*grads).asnumpy()):
                 put_back(frozen)
         if self.swap_manager:
             self.swap_manager.after_update()
@@ -365,10 +357,10 @@ class TrainStep:
         batch = self._inputs.bind(args, named)
         half = half and self._half is not None
         # A compiled graph would notice neither the precision nor the modes changing.
-        if (key := (half, self._modes.present(), batch.names)) not in self._forwards:
-            self._forwards[key] = graphs.Forward(self.network, batch.names)
+        variant = half, self._modes.present()
+        graph = self._graphs.get(graphs.Forward, self.network, batch.names, variant=variant)
         with self._precision(half):
-            outputs = unpack(*self._inputs.run(self._forwards[key], batch))
+            outputs = unpack(*self._inputs.run(graph, batch))
         self._inputs.warn_of_compiles()
         return outputs
 
@@ -387,7 +379,8 @@ class TrainStep:
                 yield
         except OSError:
             self._accumulator.discard()
-            self._compile_anew()  # MindSpore cannot run a graph again once it has raised
+            # MindSpore cannot run a graph again once it has raised.
+            self._graphs.drop(graphs.Whole, graphs.Apply)
             raise
         finally:
             self._adapter.check()
@@ -395,18 +388,13 @@ class TrainStep:
     def _count_update(self, updated: bool) -> None:
         self.global_steps += 1
         if updated and self._average is not None:
-            self._average()
+            self._graphs.get(graphs.Averaging, self._average)()
         self.monitor.after_update(self.global_steps, updated)
 
     def _notice_frozen_weights(self) -> None:
         if self._frozen.changed():
             self._update.frozen = self._frozen.mask
-            self._compile_anew()
-
-    def _compile_anew(self) -> None:
-        self._apply.release()
-        self._apply = graphs.Apply(self._update, self._accumulator)
-        self.gradients = self.gradients
+            self._graphs.drop(graphs.Whole, graphs.Apply)
 
     def _align_replicas(self) -> None:
         if not self._replicas_agree:
