@@ -18,10 +18,11 @@ class StepLR(LearningRateSchedule):
         super().__init__()
         self.peak, self.size = checks.number("lr", lr), arguments.count("step_size", step_size, 1)
         # The power of a float32 gamma would multiply its rounding error by the exponent.
-        self.log_gamma = math.log(checks.number("gamma", gamma, positive=True))
+        self.log_gamma = math.log2(checks.number("gamma", gamma, positive=True))
 
     def construct(self, global_step: Tensor) -> Tensor:
-        return self.peak * ops.exp((global_step // self.size).astype(ms.float32) * self.log_gamma)
+        exponent = (global_step // self.size).astype(ms.float32) * self.log_gamma
+        return self.peak * ops.pow(2.0, exponent)  # Exp on a CPU is right to five digits only
 
 
 class ExponentialLR(StepLR):
