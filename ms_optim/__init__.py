@@ -29,6 +29,7 @@ _MODULES = {
         *("Hook", "Trainer", "TrainerStages", "build_trainer", "BestCheckpointHook"),
         *("CheckpointHook", "EarlyStopHook", "EvaluationHook", "JsonLoggerHook", "LrSchedulerHook"),
         *("MixedPrecisionHook", "OptimizerHook", "ProgressHook", "TensorBoardHook"),
+        "ReduceLROnPlateau",
     ),
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}

@@ -6,6 +6,7 @@ from .hooks.checkpoints import BestCheckpointHook, CheckpointHook
 from .hooks.evaluation import EarlyStopHook, EvaluationHook
 from .hooks.loggers import JsonLoggerHook, ProgressHook, TensorBoardHook
 from .hooks.optimization import LrSchedulerHook, MixedPrecisionHook, OptimizerHook
+from .hooks.plateau import ReduceLROnPlateau
 from .loop import Trainer
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "MixedPrecisionHook",
     "OptimizerHook",
     "ProgressHook",
+    "ReduceLROnPlateau",
     "TensorBoardHook",
     "Trainer",
     "TrainerStages",

@@ -3,20 +3,20 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mindspore import nn
+from mindspore import Tensor, nn
 
 from .. import checks, files
 from ..parallel import data_parallel, rank
 from ..parallel.agreement import together
 from ..swap import SwapConfig, SwapManager
 from ..training import TrainStep, checkpoint
-from .data import Loader, arguments, size_of
+from .batches import Batcher, arguments, size_of
+from .data import loader
 from .hook import STAGES, Hook, call, check_hook, priority
 from .hooks.checkpoints import CheckpointHook
 from .hooks.evaluation import EvaluationHook
@@ -31,10 +31,14 @@ class Trainer:
 
     Args:
         model: Takes a batch, a dict as keywords. Returns the loss, or a dict that holds it.
-        dataset: A `mindspore.dataset` pipeline or a sequence, of dicts or tuples.
+        dataset: A `mindspore.dataset` pipeline or any iterable, of dicts or tuples.
+        max_epochs: The run ends after this many epochs,
+        max_steps: or after this many updates, whichever comes first. One of them is needed.
         work_dir: Receives the checkpoints and logs.
         batch_size: Each rank's. With None, the data set's items are batches already.
-        lr_scheduler: A schedule for an optimizer that was built with a constant rate.
+        collate_fn: Makes a batch of a list of items, where stacking them will not do.
+        lr_scheduler: A schedule for an optimizer that was built with a constant rate, or a
+            `ReduceLROnPlateau`.
         hooks: Each replaces the default hook of its class, if there is one.
         shuffle: Draw a sequence in another order each epoch, which `seed` decides.
         swap_blocks: Turns activation swap on for these blocks, with `swap_config`.
@@ -55,10 +59,12 @@ class Trainer:
         optimizer: nn.Optimizer,
         dataset: Any,
         *,
-        max_epochs: int,
         work_dir: files.PathLike,
+        max_epochs: int | None = None,
+        max_steps: int | None = None,
         batch_size: int | None = None,
-        lr_scheduler: nn.Cell | None = None,
+        collate_fn: Callable[[list], Any] | None = None,
+        lr_scheduler: nn.Cell | Hook | None = None,
         use_fp16: bool = False,
         hooks: Iterable[Hook] = (),
         eval_dataset: Any = None,
@@ -74,19 +80,28 @@ class Trainer:
             raise TypeError(f"Trainer takes an nn.Cell and an nn.Optimizer, but got {kinds}")
         if swap_config is not None and swap_blocks is None:
             raise ValueError("swap_config needs swap_blocks, the blocks to swap")
+        if max_epochs is None and max_steps is None:
+            raise TypeError("Trainer needs max_epochs or max_steps")
+        if isinstance(lr_scheduler, Hook):
+            hooks, lr_scheduler = [*hooks, lr_scheduler], None
         self.model, self.optimizer, self.lr_scheduler = model, optimizer, lr_scheduler
-        self.max_epochs = checks.integer("max_epochs", max_epochs)
+        self.max_epochs = None if max_epochs is None else checks.integer("max_epochs", max_epochs)
+        self.max_steps = None if max_steps is None else checks.integer("max_steps", max_steps)
         self.use_fp16 = checks.flag("use_fp16", use_fp16)
-        share = data_parallel(getattr(optimizer, "model", None))
-        order: dict[str, Any] = {"shuffle": shuffle, "drop_last": drop_last, "seed": seed}
-        self.train_dataloader = Loader(dataset, model, batch_size, share=share, **order)
-        self.eval_dataloader = None
+        both = {"share": data_parallel(getattr(optimizer, "model", None)), "collate_fn": collate_fn}
+        order = {"shuffle": shuffle, "drop_last": drop_last, "seed": seed}
+        self.train_dataloader = loader(dataset, model, batch_size, **both, **order)
+        if self.train_dataloader.once and (max_epochs or 1) > 1:
+            raise ValueError(_read_once("the data set", f"max_epochs is {max_epochs}"))
+        self.eval_dataloader: Batcher | None = None
         if eval_dataset is not None:
             size = batch_size if eval_batch_size is None else eval_batch_size
             # The forward pass of a sharded model needs its partners at every batch.
             even = any(layout.sharded for layout in getattr(optimizer, "layouts", ()))
-            self.eval_dataloader = Loader(eval_dataset, model, size, share=share, even=even)
-        self.work_dir = Path(work_dir)
+            self.eval_dataloader = loader(eval_dataset, model, size, even=even, **both)
+            if self.eval_dataloader.once:
+                raise ValueError(_read_once("eval_dataset", "each evaluation reads it"))
+        self.work_dir = Path(work_dir).expanduser()
         self.checkpoint_dir = self.work_dir / "checkpoints"
         self.epoch = self.iter = self.inner_iter = 0
         self.train_outputs: dict[Any, Any] = {}
@@ -95,10 +110,11 @@ class Trainer:
         self.should_stop = self._in_iteration = False
         self._next = 0, 0, 0  # the epoch, inner_iter and iter at which a checkpoint would go on
         self._swap = swap_blocks, swap_config
+        self._inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self.hooks: list[Hook] = []
         for hook in hooks:
             self.register_hook(hook)
-        together(lambda: _prepare(work_dir))
+        together(lambda: _prepare(os.path.expanduser(work_dir)))
         self._add_default(CheckpointHook, True)
         self._add_default(EvaluationHook, eval_dataset is not None)
         self._add_default(ProgressHook, True)
@@ -123,12 +139,20 @@ class Trainer:
         self._add_default(MixedPrecisionHook, self.use_fp16)
         self._add_default(LrSchedulerHook, self.lr_scheduler is not None)
 
+    def set_inputs(self, /, *inputs: Tensor, **named: Tensor) -> None:
+        """As `TrainStep.set_inputs`, so that batches of many shapes share one compile."""
+        self._inputs = inputs, named
+        if "step" in vars(self):
+            self.step.set_inputs(*inputs, **named)
+
     @cached_property
     def step(self) -> TrainStep:
         """The `TrainStep`. It is built from the hooks' options when it is first needed."""
         self.register_optimizers_hook()
         options = {k: v for hook in self.hooks for k, v in hook.step_options(self).items()}
         step = TrainStep(self.model, self.optimizer, **options)
+        if self._inputs is not None:
+            step.set_inputs(*self._inputs[0], **self._inputs[1])
         blocks, config = self._swap
         if blocks is not None:
             SwapManager(step, blocks, config, automatic=True)
@@ -143,6 +167,21 @@ class Trainer:
     def iters_done(self) -> int:
         """The iterations so far; in `after_train_iter` the present one counts."""
         return self._next[2]
+
+    @property
+    def total_iters(self) -> int | None:
+        """The iterations of the whole run, or None if an iterable's length decides."""
+        limits = []
+        if self.max_epochs and self.train_dataloader.length:
+            limits.append(self.max_epochs * self.train_dataloader.length)
+        if self.max_steps:
+            limits.append(self.max_steps * self.step.accumulation_steps)
+        return min(limits, default=None)
+
+    @property
+    def out_of_steps(self) -> bool:
+        """Whether `max_steps` updates have been made or skipped."""
+        return self.max_steps is not None and self.step.global_steps >= self.max_steps
 
     @property
     def tag(self) -> str:
@@ -171,22 +210,22 @@ class Trainer:
         if self._in_iteration:
             self.train_outputs = _run(self.step.backward, batch)
         else:
-            with self._evaluating():
+            with self.step.evaluating():
                 self.train_outputs = _run(self.step.forward_float32, batch)
         return self.train_outputs
 
     def fit(self, resume: bool | files.PathLike = False) -> None:
-        """Train until `max_epochs`. On SIGTERM or Ctrl-C, finish the step, save, and exit.
+        """Train to the end. On SIGTERM or Ctrl-C, finish the step, save, and exit.
 
         Args:
             resume: True goes on from the latest checkpoint of `work_dir`, if there is one. A path
                 names a directory of checkpoints.
         """
         exists = (self.checkpoint_dir / checkpoint.LATEST).exists()
-        if not isinstance(resume, bool):
-            self.load_checkpoint(resume)
-        elif resume and exists:
-            self.load_checkpoint()
+        if not isinstance(resume, bool) or (resume and exists):
+            directory = self.checkpoint_dir if isinstance(resume, bool) else resume
+            self.train_dataloader.check_resumable(repr(str(directory)))
+            self.load_checkpoint(directory)
         elif exists and not self.iter:
             warnings.warn(
                 f"{str(self.work_dir)!r} holds checkpoints, which this new run may replace; "
@@ -196,7 +235,7 @@ class Trainer:
         self.step.set_epoch(self.epoch)
         with Interruption() as interruption:
             self.invoke_hook("before_run")
-            while self.epoch < self.max_epochs and not self._must_stop(interruption):
+            while self._has_an_epoch_left() and not self._must_stop(interruption):
                 self._train_epoch(interruption)
             self.invoke_hook("after_run")
         if interruption.number:
@@ -206,14 +245,16 @@ class Trainer:
         """Run the evaluation data set in float32, and return `metrics`."""
         means = Means()
         self.require_eval_dataset()
-        with self._evaluating():
+        with self.step.evaluating():
             self.invoke_hook("before_val")
             self.invoke_hook("before_val_epoch")
             for batch in self.eval_dataloader or ():
                 self.invoke_hook("before_val_iter")
                 positional, named = arguments(batch)
                 outputs = self.step.forward_float32(*positional, **named)
-                means.add(outputs, self.step.objective.loss_of(outputs), size_of(batch))
+                weight = self.step.weight_of(outputs)
+                weight = size_of(batch) if weight is None else weight
+                means.add(outputs, self.step.objective.loss_of(outputs), weight)
                 self.val_outputs = _as_dict(outputs)
                 self.invoke_hook("after_val_iter")
             self.metrics = means.result()
@@ -229,7 +270,8 @@ class Trainer:
         """Save the step, the place in the data, and the hooks' states."""
         state = {
             "next": self._next,
-            "batches": len(self.train_dataloader),
+            "batches": self.train_dataloader.length,
+            "mark": self.train_dataloader.mark(),
             "metrics": {key: float(value) for key, value in self.metrics.items()},
             "hooks": {name: hook.state_dict() for name, hook in self._named_hooks()},
         }
@@ -241,22 +283,36 @@ class Trainer:
     def load_checkpoint(self, directory: files.PathLike | None = None, tag: Any = None) -> None:
         """Go back to a checkpoint that a trainer saved, the latest by default."""
         directory = self.checkpoint_dir if directory is None else directory
-        saved = checkpoint.Saved(directory, tag)
-        client = saved.facts["client_state"]
-        if not isinstance(client, dict) or "trainer" not in client:
-            raise ValueError(f"{saved} is not a Trainer's; use trainer.step.load_checkpoint")
-        state = client["trainer"]
-        if state["next"][1] > 0 and state["batches"] != len(self.train_dataloader):
-            raise ValueError(
-                f"{saved} stopped inside an epoch of {state['batches']} batches, but an epoch now "
-                f"has {len(self.train_dataloader)}"
-            )
-        self.step.load_checkpoint(directory, saved.folder.name)
+        state = self.step.load_checkpoint(directory, tag, check=self._check_saved)["trainer"]
         self.epoch, self.inner_iter, self.iter = self._next = tuple(state["next"])
         self.metrics, self.should_stop = state["metrics"], False
+        self.train_dataloader.resume(state.get("mark"))
         for name, hook in self._named_hooks():
             if name in state["hooks"]:
                 hook.load_state_dict(state["hooks"][name])
+
+    def _check_saved(self, client_state: Any, saved: str) -> None:
+        if not isinstance(client_state, dict) or "trainer" not in client_state:
+            raise ValueError(f"{saved} is not a Trainer's; use trainer.step.load_checkpoint")
+        state, length = client_state["trainer"], self.train_dataloader.length
+        if state["next"][1] > 0 and state["batches"] != length:
+            then, now = (count or "an unknown number of" for count in (state["batches"], length))
+            raise ValueError(
+                f"{saved} stopped inside an epoch of {then} batches, but an epoch now has {now} "
+                "batches"
+            )
+
+    def _has_an_epoch_left(self) -> bool:
+        if self.max_epochs is not None:
+            return self.epoch < self.max_epochs
+        used_up = self.train_dataloader.once and self.epoch > 0
+        if used_up and not self.out_of_steps:
+            warnings.warn(
+                f"the data set's iterator ended after {self.step.global_steps} of max_steps="
+                f"{self.max_steps} updates",
+                stacklevel=3,
+            )
+        return not used_up
 
     def _train_epoch(self, interruption: Interruption) -> None:
         self.invoke_hook("before_train_epoch")
@@ -267,7 +323,7 @@ class Trainer:
             else:
                 self.train_step(self.model, batch)
             self.invoke_hook("after_train_iter")
-            if self.inner_iter < len(self.train_dataloader) and self._must_stop(interruption):
+            if self.inner_iter != self.train_dataloader.length and self._must_stop(interruption):
                 return
         self.invoke_hook("after_train_epoch")
 
@@ -282,7 +338,7 @@ class Trainer:
     def _must_stop(self, interruption: Interruption) -> bool:
         # After an interruption the CheckpointHook saves, as it does at the end of any run.
         interrupted, self.should_stop = interruption.agree(self.should_stop)
-        return interrupted or self.should_stop
+        return interrupted or self.should_stop or self.out_of_steps
 
     def _add_default(self, kind: type[Hook], wanted: bool) -> None:
         if wanted and not any(isinstance(hook, kind) for hook in self.hooks):
@@ -294,16 +350,12 @@ class Trainer:
             counts[name := type(hook).__name__] += 1
             yield f"{name}.{counts[name]}", hook
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = [(cell, cell.training) for _, cell in self.model.cells_and_names()]
-        self.model.set_train(False)
-        try:
-            yield
-        finally:
-            for cell, training in modes:  # parents come first, so a frozen layer stays frozen
-                if cell.training != training:
-                    cell.set_train(training)
+
+def _read_once(what: str, reason: str) -> str:
+    return (
+        f"{what} is an iterator, which can be read only once, but {reason}; pass a pipeline or a "
+        "sequence, another iterable, or a function that returns the iterator"
+    )
 
 
 def _run(method: Any, batch: Any) -> dict[Any, Any]:

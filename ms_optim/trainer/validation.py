@@ -11,25 +11,29 @@ from ..parallel.agreement import together
 
 
 class Means:
-    """Averages each output that is one number, weighting a batch by its size."""
+    """Averages each output that is one number, weighting each batch."""
 
     def __init__(self) -> None:
         self._sums: dict[str, float] = {}
-        self._count = 0
+        self._count = 0.0
 
-    def add(self, outputs: Any, loss: Tensor, size: int) -> None:
+    def add(self, outputs: Any, loss: Tensor, weight: float) -> None:
+        if not weight:  # its loss is 0/0
+            return
         named = outputs if isinstance(outputs, Mapping) else {}
         scalars = {key: x for key, x in named.items() if isinstance(x, Tensor) and x.ndim == 0}
         for key, value in {**scalars, "loss": loss}.items():
-            self._sums[key] = self._sums.get(key, 0.0) + size * mean_of(value)
-        self._count += size
+            self._sums[key] = self._sums.get(key, 0.0) + weight * mean_of(value)
+        self._count += weight
 
     def result(self) -> dict[str, float]:
         sums: Any = Counter()
-        count = 0
+        count = 0.0
         for own_sums, own_count in together(lambda: (self._sums, self._count)):
             sums.update(own_sums)
             count += own_count
+        if not count:
+            raise ValueError("eval_dataset gave no batch, or none of any weight")
         return {key: total / count for key, total in sums.items()}
 
 

@@ -8,15 +8,29 @@ from ..hook import Hook, PeriodicHook
 
 
 class EvaluationHook(PeriodicHook):
-    """Calls `trainer.evaluate()` once in `interval` epochs, or iterations."""
+    """Calls `trainer.evaluate()` once in `interval` epochs, or iterations, and at `max_steps`."""
 
     PRIORITY = 60
+    _latest = -1  # the iterations that were done at the latest evaluation
 
     def before_run(self, trainer: Any) -> None:
         trainer.require_eval_dataset()
 
     def act(self, trainer: Any) -> None:
         trainer.evaluate()
+
+    def after_val(self, trainer: Any) -> None:
+        self._latest = trainer.iters_done
+
+    def after_run(self, trainer: Any) -> None:
+        if trainer.out_of_steps and self._latest != trainer.iters_done:
+            self.act(trainer)
+
+    def state_dict(self) -> Any:
+        return self._latest
+
+    def load_state_dict(self, state: Any) -> None:
+        self._latest = -1 if state is None else state
 
 
 class MetricHook(Hook):
