@@ -21,8 +21,11 @@ def expanded(path: PathLike) -> Path:
 def read_text(path: PathLike, what: str, limit: int) -> str:
     """Return the text of a file of at most `limit` bytes, whatever its BOM and line ends."""
     name = f"{what} {str(path)!r}"
+    data = bytearray()
     with open(os.path.expanduser(path), "rb") as file:
-        data = file.read(limit + 1)
+        # One read would allocate the whole limit, however small the file.
+        while len(data) <= limit and (chunk := file.read(1 << 20)):
+            data += chunk
     if len(data) > limit:
         raise ValueError(f"{name} is over the limit of {limit >> 20} MiB")
     try:

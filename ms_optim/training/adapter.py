@@ -50,6 +50,14 @@ class Adapter:
         slots = [(slot.parameter, slot.layout) for slot in self.cell.state_slots()]
         return [*slots, (self.cell.global_step, None)]
 
+    def state_names(self) -> list[str]:
+        """The names of the state of all ranks."""
+        return [param.name for param, _ in self.state()]
+
+    def rule_names(self) -> dict[str, str]:
+        """The name of each weight's rule, by the weight's name."""
+        return {}
+
     def state_was_replaced(self) -> None:
         """Say that all state has been loaded anew."""
         self.cell.state_was_replaced()

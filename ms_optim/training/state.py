@@ -1,5 +1,6 @@
 """Every tensor that the next step depends on, and how each is put back."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,16 +10,20 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from ..model.routing import MAX_LOGITS
-from ..parallel.agreement import together
 from ..tensors import overwrite, widen
+from . import matching, model_state
 from .accumulation import Accumulator
 from .adapter import Adapter
 from .checkpoint import Item, Saved
+from .checkpoint.layout import stored_type
 from .moving_average import MovingAverage
 from .update import Update
 
 _RANDOM = "step/random_state"
 _RATES = "rate/"
+_SCALE = "step/train_step.loss_scale"
+# Stock optimizers keep this setting in a Parameter, among their state.
+_MOMENTUM = "optimizer/momentum"
 
 
 class StepState:
@@ -33,9 +38,10 @@ class StepState:
         average: MovingAverage | None,
     ) -> None:
         self._optimizer, self._accumulator, self._update = optimizer, accumulator, update
+        self._network = network
         buffers, scaler = update.running, update.scaler
         self._kept = {live.name: kept for live, kept in zip(buffers.live, buffers.kept)}
-        self._model = _model_items(network, optimizer)
+        self._model = model_state.parameter_items(network, optimizer)
         self._progress = _step_items(update.skipped, update.grad_norm)
         self._mean_loss = _step_items(update.mean_loss)
         dynamic = (scaler.scale, scaler.good_updates, scaler.overflows) if scaler.dynamic else ()
@@ -57,41 +63,83 @@ class StepState:
         } | dict.fromkeys(self._average, 0)
         if not optimizer.is_stock:
             self._fresh[f"optimizer/{optimizer.cell.global_step.name}"] = optimizer.first_step
+        # The tensors that start from a setting, which the run may then change.
+        self._settings = {
+            key: float(self._fresh[key]) for key in (_SCALE, _MOMENTUM) if key in self._fresh
+        }
+
+    def facts(self) -> dict[str, Any]:
+        """What a later load must know about the tensors."""
+        return {
+            "optimizer": self._optimizer.kind,
+            "rules": self._optimizer.rule_names(),
+            "rates": self._optimizer.rates.saved(),
+            "settings": self._settings,
+            "loss_scale": self._scale(),
+            "transient": model_state.transient_buffers(self._network),
+        }
 
     def items(self, sums: Sequence[Tensor]) -> dict[str, Item]:
         """Everything, given the gradients that have accumulated, if any."""
         random = {_RANDOM: Item(ms.get_rng_state(), own=True)}
-        fixed = {**self._model, **self._state, **self._progress, **self._mean_loss, **self._scaler}
+        model = model_state.once_if_equal(self._model | model_state.buffer_items(self._network))
+        fixed = {**model, **self._state, **self._progress, **self._mean_loss, **self._scaler}
         # Before the first update the averages are zeros, which an export must not take for weights.
         average = self._average if all(item.values().any() for item in self._counter()) else {}
         totals = self._totals() if sums else {}
         return {**fixed, **average, **random, **totals, **self._pending(sums)}
 
-    def load(self, saved: Saved, sums: Sequence[Parameter], with_optimizer: bool) -> None:
-        """Check everything on all ranks, and only then change anything."""
-        items = {**self._model, **self._progress}
+    def select(
+        self, saved: Saved, sums: Sequence[Parameter], with_optimizer: bool
+    ) -> dict[str, Item]:
+        """What is to be loaded. This raises unless all of it can be, and changes nothing."""
+        if saved.facts["format"] == 1:
+            buffers = model_state.buffer_items_of_format_1(self._network, len(self._model))
+        else:
+            buffers = model_state.buffer_items(self._network)
+        items = {**self._model, **buffers, **self._progress}
+        matching.check_model(saved, items)
+        saved.check_fit(items)
         # These may come and go with the settings, without making it another optimizer.
         optional = dict(self._mean_loss)
         if with_optimizer:
+            matching.check_optimizer(saved, self._optimizer)
             optional |= {**self._scaler, _RANDOM: Item(ms.get_rng_state(), own=True)}
             optional |= self._totals() if sums else {}
             items |= {**self._state, **self._pending(sums)}
             if all(_fits(saved, key, item) for key, item in self._average.items()):
                 items |= self._average
         items |= {key: item for key, item in optional.items() if _fits(saved, key, item)}
-        together(lambda: self._check(saved, items, with_optimizer))
+        for key, setting in self._settings.items():
+            if saved.facts.get("settings", {}).get(key, setting) != setting:  # the user's wins
+                for stale in self._scaler if key == _SCALE else [key]:
+                    items.pop(stale, None)
+        saved.verify(items)
+        saved.verify_whole(key for key in saved.tensors if key.startswith((_RATES, _SCALE)))
+        return items
 
+    def load(self, saved: Saved, items: dict[str, Item], with_optimizer: bool) -> None:
+        """Put back what `select` chose, and start the rest afresh."""
+        sums = {key: item for key, item in items.items() if key.startswith("sum/")}
+        # These two may warn, and a warning may be an error, so they come before any change.
+        saved_scale = self._scale_of(saved) if sums else 1.0
         if with_optimizer:
             self._restore_rates(saved)
         for key, item in items.items():
-            values = saved.read(key, item, _combination(key))
             if key == _RANDOM:
-                ms.set_rng_state(Tensor(values))
-            else:
-                _set(item.tensor, values)
+                ms.set_rng_state(Tensor(saved.read(key, item)))
+            elif key not in sums:
+                _set(item.tensor, saved.read(key, item, _combination(key)))
         for key, item in {**self._state, **self._scaler, **self._average}.items():
             if key not in items:
                 _set(item.tensor, np.broadcast_to(self._fresh[key], item.tensor.shape))
+        scaler = self._update.scaler
+        if scaler.dynamic and self._scale() < scaler.minimum:
+            _set(scaler.scale, np.array(scaler.minimum))
+        for key, item in sums.items():
+            values = saved.read(key, item, "mean")
+            values *= np.float32(self._scale() / saved_scale)
+            _set(item.tensor, values)
         for key, item in self._totals().items():
             if key not in items:  # the mean loss of the update in progress is then unknown
                 _set(item.tensor, np.array(np.nan))
@@ -99,6 +147,24 @@ class StepState:
             if master is not weight and not with_optimizer:
                 overwrite(master, widen(weight))
         self._optimizer.state_was_replaced()
+
+    def _scale(self) -> float:
+        return float(self._update.scaler.scale.asnumpy())
+
+    def _scale_of(self, saved: Saved) -> float:
+        """The loss scale of a checkpoint's sums. Format 1 has it only if it was dynamic."""
+        if "loss_scale" in saved.facts:
+            return float(saved.facts["loss_scale"])
+        if _SCALE in saved.tensors:
+            return float(saved.read_whole(_SCALE))
+        if not self._update.scaler.dynamic:
+            return self._scale()
+        warnings.warn(
+            f"{saved} holds gradients under a static loss scale that its old format does not "
+            "record; it is taken to be 1, and if it was not, call discard_micro_batches()",
+            stacklevel=2,
+        )
+        return 1.0
 
     def _restore_rates(self, saved: Saved) -> None:
         rates, number = self._optimizer.rates, Item(Tensor(0, ms.float32))
@@ -118,28 +184,6 @@ class StepState:
         totals = self._accumulator.loss, self._accumulator.weight
         return {f"total/{param.name}": Item(param, own=True) for param in totals}
 
-    def _check(self, saved: Saved, items: dict[str, Item], with_optimizer: bool) -> None:
-        advice = "load_optimizer_states=False loads the weights alone"
-        if with_optimizer and saved.facts["optimizer"] != self._optimizer.kind:
-            raise ValueError(
-                f"{saved} is for another optimizer, {saved.facts['optimizer']}, not "
-                f"{self._optimizer.kind}; {advice}"
-            )
-        for key in items:
-            if key.startswith("optimizer/neuron_v.") and key not in saved.tensors:
-                raise ValueError(
-                    f"{saved} lacks NorMuon's state ({key.partition('/')[2]}): it was saved "
-                    f"without neuron_beta; {advice}"
-                )
-        known = {**self._model, **self._state}
-        for key in saved.tensors:
-            section, _, name = key.partition("/")
-            if key not in known and (
-                section == "model" or (section == "optimizer" and with_optimizer)
-            ):
-                raise ValueError(f"{saved} is for another {section}: this one has no {name}")
-        saved.verify(items)
-
     def _pending(self, sums: Sequence[Tensor]) -> dict[str, Item]:
         if not sums:
             return {}
@@ -157,25 +201,9 @@ def _step_items(*params: Parameter) -> dict[str, Item]:
     return {f"step/{param.name}": Item(param) for param in params}
 
 
-def _model_items(network: nn.Cell, optimizer: Adapter) -> dict[str, Item]:
-    trained = {id(param): layout for param, layout in zip(optimizer.weights, optimizer.layouts)}
-    declared = optimizer.declared_layouts
-    items: dict[str, Item] = {}
-    for param in {id(p): p for p in (*network.get_parameters(), *optimizer.weights)}.values():
-        if (key := f"model/{param.name}") in items:
-            raise ValueError(f"two parameters are named {param.name}; give each its own name")
-        layout = trained.get(id(param), declared.get(param.name))
-        items[key] = Item(param, layout, own=id(param) not in trained)
-    for _, cell in network.cells_and_names():
-        for name, buffer in cell._buffers.items():
-            if buffer is not None:
-                items[f"model/buffer.{len(items)}.{name}"] = Item(buffer, own=True)
-    return items
-
-
 def _combination(key: str) -> str:
     """How the copies of several ranks become one, at another world size."""
-    return "mean" if key.startswith(("sum/", "total/")) else "max" if MAX_LOGITS in key else "first"
+    return "mean" if key.startswith("total/") else "max" if MAX_LOGITS in key else "first"
 
 
 def _fits(saved: Saved, key: str, item: Item) -> bool:
@@ -189,7 +217,7 @@ def _start(item: Item) -> Any:
 
 
 def _set(target: Tensor, values: np.ndarray) -> None:
-    kind = np.float32 if target.dtype == ms.bfloat16 else str(target.dtype).lower()
+    kind = stored_type(str(target.dtype).lower())
     tensor = Tensor(np.array(values, kind, order="C"))
     if target.dtype == ms.bfloat16:
         tensor = tensor.astype(ms.bfloat16)

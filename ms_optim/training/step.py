@@ -204,7 +204,7 @@ class TrainStep:
         """Save all that the next step depends on in `directory/tag`, and return that path.
 
         The tag is `global_step{N}` by default; one that exists is replaced atomically.
-        `client_state` is any JSON value. All ranks call this together, on a shared directory.
+        `client_state` is JSON, and may hold arrays. All ranks call this, on a shared directory.
         """
         self._require_own_weights("save")
         self._adapter.check()
@@ -229,9 +229,10 @@ class TrainStep:
         """
         self._require_own_weights("load")
         whole = checks.flag("load_optimizer_states", load_optimizer_states)
-        counts, client_state = self._saver.load(directory, tag, self._counts(), whole, check)
-        self.global_steps, self.pending = counts.global_steps, counts.pending
-        self._replicas_agree = True
+        with self._saver.loading(directory, tag, self._counts(), whole, check) as loaded:
+            counts, client_state = loaded
+            self.global_steps, self.pending = counts.global_steps, counts.pending
+            self._replicas_agree = True
         return client_state
 
     def discard_micro_batches(self) -> None:

@@ -110,8 +110,27 @@ def deepspeeds_cases():
         loaded.load_checkpoint("saved", "tag", load_optimizer_states=False)
         assert_same_bits(snapshot(loaded.network), snapshot(trained.network))
         assert not any(slot.parameter.asnumpy().any() for slot in loaded.optimizer.state_slots())
+    frozen_weights_are_saved_once()
     trainer_on_two_ranks()
     Path(f"done{get_rank()}").touch()
+
+
+def frozen_weights_are_saved_once():
+    """Statistics, which differ between the ranks, are saved by each."""
+    network = Mlp(get_rank())
+    network.first.weight.requires_grad = False
+    step = TrainStep(network, build("AdamW", network.trainable_params()))
+    step(*batch(get_rank()))
+    tensors = json.loads((step.save_checkpoint("frozen") / "manifest.json").read_text())["tensors"]
+    copies = [
+        len(tensors[f"model/{name}"]["parts"]) for name in ("first.weight", "norm.moving_mean")
+    ]
+    assert copies == [1, 2]
+    before = snapshot(network)
+    np.testing.assert_array_equal(before["first.weight"], Mlp(0).first.weight.asnumpy())
+    network.first.weight.asnumpy()[...] = 0
+    step.load_checkpoint("frozen")
+    assert_same_bits(snapshot(network), before)
 
 
 def trainer_on_two_ranks():

@@ -26,16 +26,26 @@ class CheckpointHook(PeriodicHook):
         self.tags: list[str] = []
 
     def act(self, trainer: Any) -> None:
-        tags = [*dict.fromkeys([*self.tags, trainer.tag])]
-        self.tags = tags[-self.keep_last :] if self.keep_last else tags
-        trainer.save_checkpoint()
-        if rank() == 0:
-            for old in tags[: -len(self.tags)]:
-                checkpoint.delete(trainer.checkpoint_dir, old)
+        # The checkpoint lists the tags that are about to go too, in case a kill comes between.
+        before = self.tags
+        self.tags = [*(tag for tag in before if tag != trainer.tag), trainer.tag]
+        try:
+            trainer.save_checkpoint()
+        except BaseException:
+            self.tags = before
+            raise
+        self._prune(trainer)
+
+    def _prune(self, trainer: Any) -> None:
+        while self.keep_last and len(self.tags) > self.keep_last:
+            if rank() == 0:
+                checkpoint.delete(trainer.checkpoint_dir, self.tags[0])
+            self.tags = self.tags[1:]
 
     def after_run(self, trainer: Any) -> None:
         if trainer.tag not in self.tags:
             self.act(trainer)
+        self._prune(trainer)
 
     def state_dict(self) -> Any:
         return self.tags

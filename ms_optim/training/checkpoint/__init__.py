@@ -1,7 +1,9 @@
-"""Checkpoints on disk. docs/checkpoints.md describes the format."""
+"""Checkpoints on disk. docs/checkpoints.md describes the format, and how processes share one."""
 
+from .directory import delete
 from .layout import LATEST, Item
 from .reading import Saved
-from .writing import delete, save
+from .weights import export_weights, load_weights
+from .writing import save
 
-__all__ = ["LATEST", "Item", "Saved", "delete", "save"]
+__all__ = ["LATEST", "Item", "Saved", "delete", "export_weights", "load_weights", "save"]

@@ -6,6 +6,7 @@ import os
 import re
 import zlib
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
+from ... import files
 from ...files import PathLike
 from ...parallel import ShardLayout
 
-FORMAT = 1
-LATEST, MANIFEST = "latest", "manifest.json"
-DATA_FILE = re.compile(r"[0-9a-f]{16}-rank\d+-\d+\.safetensors")
+FORMAT = 2
+LATEST, LOCK, MANIFEST = "latest", ".checkpoint.lock", "manifest.json"
+MANIFEST_BYTES = 256 << 20
+DATA_FILE = re.compile(r"(?P<save>[0-9a-f]{16})-rank\d+-\d+\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Item:
         own: Whether replicas may differ, so that each rank saves its own.
     """
 
-    tensor: Tensor
+    tensor: Tensor | np.ndarray
     layout: ShardLayout | None = None
     own: bool = False
 
@@ -48,20 +51,33 @@ class Item:
 
     def values(self) -> np.ndarray:
         """Without a copy where that can be. NumPy has no bfloat16, so that is widened."""
+        if isinstance(self.tensor, np.ndarray):
+            return self.tensor
         tensor = self.tensor.init_data() if self.tensor.has_init else self.tensor
         values = (tensor.astype(ms.float32) if tensor.dtype == ms.bfloat16 else tensor).asnumpy()
         return np.asarray(values, order="C")
 
 
+def stored_type(dtype: str) -> np.dtype:
+    """The type in which a tensor of this `Item.dtype` is written and read."""
+    return np.dtype("float32" if dtype == "bfloat16" else dtype)
+
+
+def first_file(save: str) -> str:
+    """The name of a file that every save has, and whose lock stands for all of them."""
+    return f"{save}-rank0-0.safetensors"
+
+
 def folder_of(directory: PathLike, tag: Any) -> Path:
     """`directory/tag`, if the tag is a plain name that leads nowhere else."""
-    if isinstance(tag, bool) or not isinstance(tag, str | int):
+    if isinstance(tag, bool) or not isinstance(tag, str | Integral):
         raise TypeError(f"tag must be a string or a whole number, but got {tag!r}")
     name = str(tag)
     plain = name.isprintable() and name == name.strip() and not set(name) & set("/\\")
-    if not plain or name in ("", ".", "..", LATEST):
+    if not plain or name in ("", ".", "..", LATEST, LOCK):
         raise ValueError(f"tag must be a plain folder name other than {LATEST!r}, but got {tag!r}")
-    folder = Path(directory, name)
+    directory = files.expanded(directory)
+    folder = directory / name
     if Path(os.path.realpath(folder)).parent != Path(os.path.realpath(directory)):
         raise ValueError(f"tag {name!r} is a link that leads outside {str(directory)!r}")
     return folder
@@ -80,3 +96,29 @@ def digest(manifest: dict[str, Any]) -> str:
     """The SHA-256 of all that a manifest says, but for this digest itself."""
     body = {key: value for key, value in manifest.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def describe(folder: Path) -> str:
+    return f"the checkpoint {str(folder)!r}"
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The folder's manifest, if it is intact and of a format that we know."""
+    name = describe(folder)
+    try:
+        facts = json.loads(files.read_text(folder / MANIFEST, "the file", MANIFEST_BYTES))
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(f"{name} does not exist, or its save never finished") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is truncated or corrupted: {MANIFEST}: {error}") from None
+    version = facts.get("format") if isinstance(facts, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise ValueError(
+            f"{name} has the newer format version {version}, and this ms_optim reads up to "
+            f"{FORMAT}; upgrade it"
+        )
+    if version not in range(1, FORMAT + 1) or facts.get("sha256") != digest(facts):
+        raise ValueError(f"{name} is corrupted: {MANIFEST} does not match its checksum")
+    if not facts["files"] or not all(DATA_FILE.fullmatch(file) for file in facts["files"]):
+        raise ValueError(f"{name} is corrupted: {MANIFEST} names a file that is not its own")
+    return dict(facts)

@@ -1,7 +1,9 @@
 """Reading a checkpoint, at any world size and shard layout."""
 
-import json
-from collections.abc import Mapping
+import math
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,66 +13,122 @@ from safetensors import safe_open
 from ... import files
 from ...parallel import rank, world_size
 from ...parallel.agreement import together
-from .layout import DATA_FILE, FORMAT, LATEST, MANIFEST, Item, digest, fingerprint, folder_of
+from . import client
+from .layout import (
+    LATEST,
+    MANIFEST,
+    Item,
+    describe,
+    fingerprint,
+    first_file,
+    folder_of,
+    read_manifest,
+    stored_type,
+)
+from .locks import Lock
 
-_MANIFEST_BYTES = 256 << 20
+_ATTEMPTS, _PAUSE = 20, 0.1  # for ranks to find the same save
 
 
 class Saved:
-    """A checkpoint whose manifest has been read and checked. All ranks open it together.
+    """A checkpoint whose manifest has been read and checked.
+
+    Until the end of its `with` block, no other process removes its files.
+
+    Args:
+        directory: The directory of checkpoints or, without a tag, one checkpoint's own folder.
+        alone: Open it on this rank only. Otherwise all ranks open it together.
 
     Attributes:
         facts: The manifest.
         tensors: Its entry for each tensor, by key.
     """
 
-    def __init__(self, directory: files.PathLike, tag: Any) -> None:
-        together(lambda: self._open(directory, tag))
+    def __init__(self, directory: files.PathLike, tag: Any, *, alone: bool = False) -> None:
+        self._held = ExitStack()
+        self._verified: set[str] = set()
+        if alone:
+            self._open(directory, tag)
+            return
+        for _ in range(_ATTEMPTS):
+            with ExitStack() as undo:
+                undo.push(self)
+                # A save by another job may come between two ranks.
+                if len(set(together(lambda: self._open(directory, tag)))) == 1:
+                    undo.pop_all()
+                    return
+            time.sleep(_PAUSE)
+        raise ValueError(f"ranks do not all find {self}; they need the same directory and tag")
+
+    def __enter__(self) -> "Saved":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
 
     def __str__(self) -> str:
-        return f"the checkpoint {str(self.folder)!r}"
+        return describe(self.folder)
 
-    def _open(self, directory: files.PathLike, tag: Any) -> None:
-        if tag is None:
-            if not (latest := Path(directory, LATEST)).is_file():
-                raise FileNotFoundError(
-                    f"no checkpoint in {str(directory)!r}: it has no {LATEST!r}"
-                )
-            tag = files.read_text(latest, "the file", 1 << 20).strip()
-        self.folder = folder_of(directory, tag)
-        if not (self.folder / MANIFEST).is_file():
-            raise FileNotFoundError(f"{self} does not exist, or its save never finished")
-        try:
-            facts = json.loads(files.read_text(self.folder / MANIFEST, "the file", _MANIFEST_BYTES))
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{self} is truncated or corrupted: {MANIFEST}: {error}") from None
-        version = facts.get("format") if isinstance(facts, dict) else None
-        if isinstance(version, int) and version > FORMAT:
-            raise ValueError(
-                f"{self} has the newer format version {version}, and this ms_optim reads up to "
-                f"{FORMAT}; upgrade it"
-            )
-        if version != FORMAT or facts.get("sha256") != digest(facts):
-            raise ValueError(f"{self} is corrupted: {MANIFEST} does not match its checksum")
-        if not all(DATA_FILE.fullmatch(name) for name in facts["files"]):
-            raise ValueError(f"{self} is corrupted: {MANIFEST} names a file that is not its own")
-        self.facts, self.tensors = facts, facts["tensors"]
+    def _open(self, directory: files.PathLike, tag: Any) -> str:
+        """Lock the save that the tag now stands for, and return its digest."""
+        failed = None
+        while True:
+            self.folder = _find(directory, tag)
+            try:
+                self.facts = read_manifest(self.folder)
+            except FileNotFoundError:
+                if tag is None and (_find(directory, tag) != self.folder or _exists(self.folder)):
+                    continue  # it was pruned after `latest` was read
+                raise
+            first = first_file(next(iter(self.facts["files"])).partition("-")[0])
+            try:
+                self._held.enter_context(Lock(self.folder / first, shared=True))
+            except FileNotFoundError:
+                if first == failed:
+                    raise ValueError(f"{self} is corrupted: {first} is missing") from None
+                failed = first  # unless it was replaced after its manifest was read
+                continue
+            self.tensors: dict[str, Any] = self.facts["tensors"]
+            return str(self.facts["sha256"])
+
+    def client_state(self) -> Any:
+        """What was given to the save as `client_state`."""
+        self.verify_whole(key for key in self.tensors if key.startswith(client.PREFIX))
+        return client.decode(self.facts["client_state"], self.tensors, self.read_whole)
 
     def verify(self, items: Mapping[str, Item]) -> None:
         """Raise unless each of these items can be read: it is there, it fits, and it is intact."""
-        needed = set()
+        self.check_fit(items)
+        self._verify_data(items)
+
+    def check_fit(self, items: Mapping[str, Item]) -> None:
+        """Raise unless the manifest has each of these items, with its shape and type."""
         for key, item in items.items():
             about, (section, _, name) = self.tensors.get(key), key.partition("/")
-            other = f"{self} is for another {'model' if section == 'model' else 'optimizer'}"
+            of_model = section in ("model", "buffer")
+            other = f"{self} is for another {'model' if of_model else 'optimizer'}"
             if about is None:
                 raise ValueError(f"{other}: it lacks {name}")
-            if (about["shape"], about["dtype"]) != (item.whole_shape, item.dtype):
+            same_type = about["dtype"] == item.dtype
+            if section == "optimizer":  # `state_dtype` is a setting, and may have changed
+                same_type = stored_type(about["dtype"]) == stored_type(item.dtype)
+            if about["shape"] != item.whole_shape or not same_type:
                 raise ValueError(
                     f"{other}: {name} is {about['dtype']} of shape {tuple(about['shape'])} there, "
                     f"and {item.dtype} of shape {tuple(item.whole_shape)} here"
                 )
+
+    def verify_whole(self, keys: Iterable[str]) -> None:
+        """As `verify`, for `read_whole`."""
+        self._verify_data({key: self._whole(key) for key in keys})
+
+    def _verify_data(self, items: Mapping[str, Item]) -> None:
+        needed = set()
+        for key, item in items.items():
+            if _covered(self._parts(key, item, False), item) < math.prod(item.tensor.shape):
+                raise ValueError(f"{self} is corrupted: it lacks a part of {key}")
             needed |= {part["file"] for part in self._parts(key, item, every_copy=True)}
-        for name in sorted(needed):
+        for name in sorted(needed - self._verified):
             if name not in self.facts["files"] or not (self.folder / name).is_file():
                 raise ValueError(f"{self} is corrupted: {name} is missing")
             found, expected = fingerprint(self.folder / name), self.facts["files"][name]
@@ -78,16 +136,16 @@ class Saved:
                 raise ValueError(f"{self} is truncated: {name} has {found['bytes']} bytes")
             if found != expected:
                 raise ValueError(f"{self} is corrupted: {name} does not match its checksum")
+            self._verified.add(name)
 
     def read(self, key: str, item: Item, combine: str = "first") -> np.ndarray:
         """This rank's shard. Of other ranks' own copies it takes the "first", "mean" or "max"."""
-        shape, parts = tuple(item.tensor.shape), self._parts(key, item, combine != "first")
+        parts = self._parts(key, item, combine != "first")
         if len(parts) == 1 and _is_exactly(parts[0], item):
             return self._load(key, parts[0])
-        result = None
+        result = np.zeros(item.tensor.shape, stored_type(item.dtype))
         for part in parts:
             values = self._load(key, part)
-            result = np.zeros(shape, values.dtype) if result is None else result
             here, there = _overlap(part, item)
             copies = sum(other["start"] == part["start"] for other in parts)
             if copies == 1:
@@ -96,8 +154,15 @@ class Saved:
                 result[here] += values[there] / copies
             else:  # of logits, which count only above 0
                 result[here] = np.maximum(result[here], values[there])
-        assert result is not None
         return result
+
+    def read_whole(self, key: str) -> np.ndarray:
+        """A tensor with all its shards joined."""
+        return self.read(key, self._whole(key))
+
+    def _whole(self, key: str) -> Item:
+        about = self.tensors[key]
+        return Item(np.broadcast_to(np.zeros((), stored_type(about["dtype"])), about["shape"]))
 
     def _parts(self, key: str, item: Item, every_copy: bool) -> list[dict[str, Any]]:
         parts = self.tensors[key]["parts"]
@@ -113,6 +178,29 @@ class Saved:
     def _load(self, key: str, part: dict[str, Any]) -> np.ndarray:
         with safe_open(self.folder / part["file"], "numpy") as file:
             return file.get_tensor(key)
+
+
+def _find(directory: files.PathLike, tag: Any) -> Path:
+    if tag is not None:
+        return folder_of(directory, tag)
+    directory = files.expanded(directory)
+    try:
+        return folder_of(
+            directory, files.read_text(directory / LATEST, "the file", 1 << 20).strip()
+        )
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        if _exists(directory):
+            return directory
+        cause = f"it has no {LATEST!r}" if directory.is_dir() else "there is no such directory"
+        raise FileNotFoundError(f"no checkpoint in {str(directory)!r}: {cause}") from None
+
+
+def _exists(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def _covered(parts: Iterable[dict[str, Any]], item: Item) -> int:
+    return sum(math.prod(s.stop - s.start for s in _overlap(part, item)[0]) for part in parts)
 
 
 def _is_exactly(part: dict[str, Any], item: Item) -> bool:

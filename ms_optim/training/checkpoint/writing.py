@@ -1,80 +1,91 @@
 """Saving. Data files get new names, and replacing the manifest is the one moment of change."""
 
-import errno
 import json
 import math
 import os
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from ... import files
 from ...parallel import rank, world_size
 from ...parallel.agreement import together
-from .layout import DATA_FILE, FORMAT, LATEST, MANIFEST, Item, digest, fingerprint, folder_of
+from . import client
+from .directory import changing, publish
+from .layout import FORMAT, LATEST, MANIFEST, MANIFEST_BYTES, Item, digest, folder_of, stored_type
+from .tensor_file import write_tensors
 
-# A file holds one tensor, or several up to this many elements. It bounds the memory of a save.
+# A file holds one tensor, or several up to this many elements. A rank that loads checks whole
+# files, so small ones spare it the shards of others.
 _FILE_ELEMENTS = 1 << 21
 
 
 def save(
     directory: files.PathLike, tag: Any, items: Mapping[str, Item], facts: Mapping[str, Any]
 ) -> Path:
-    """Write `items` and the JSON `facts` under `tag`. All ranks call this together."""
+    """Write `items` and the JSON `facts` under `tag`. All ranks call this together.
+
+    The fact "client_state" may hold arrays. The facts that are kept are those of rank 0.
+    """
+    items, facts = dict(items), dict(facts)
 
     def prepare() -> list[str]:
-        try:
-            json.dumps(facts)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"client_state must be a JSON value: {error}") from None
-        folder = folder_of(directory, tag)
-        folder.mkdir(parents=True, exist_ok=True)
-        return [folder.name, secrets.token_hex(8)]
+        facts["client_state"], arrays = client.encode(facts.get("client_state"))
+        items.update(arrays)
+        _check_size(json.dumps(facts))
+        return [folder_of(directory, tag).name, secrets.token_hex(8)]
 
-    names, tokens = zip(*together(prepare))
+    names, ids = zip(*together(prepare))
     if len(set(names)) > 1:
         raise ValueError(f"ranks save under different tags: {sorted(set(names))}")
-    folder, prefix = Path(directory, names[0]), f"{tokens[0]}-rank{rank()}-"
-    try:
-        reports = together(lambda: _write_data(folder, prefix, items))
-        together(lambda: _commit(folder, reports, facts) if rank() == 0 else None)
-    except Exception:
-        with suppress(OSError):
-            manifest = folder / MANIFEST
-            if not manifest.exists() or tokens[0].encode() not in manifest.read_bytes():
-                _remove(folder, lambda name: name.startswith(prefix))
-                folder.rmdir()
-        raise
+    folder, prefix = folder_of(directory, tag), f"{ids[0]}-rank{rank()}-"
+    with ExitStack() as turn:
+
+        def begin() -> None:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            if rank() == 0:
+                turn.enter_context(changing(folder))
+                folder.mkdir(exist_ok=True)
+
+        together(begin)
+        try:
+            reports = together(lambda: _write_data(folder, prefix, items))
+        except Exception:
+            # Rank 0 tidies up too, but cannot where the folder is not shared or has no locks.
+            with suppress(OSError):
+                for path in folder.glob(f"{prefix}*"):
+                    path.unlink(missing_ok=True)
+            raise
+
+        def finish() -> None:
+            with turn:  # No rank returns while the directory is still locked.
+                if rank() == 0:
+                    _commit(folder, reports, facts)
+
+        together(finish)
     return folder
 
 
-def delete(directory: files.PathLike, tag: Any) -> None:
-    """Remove a checkpoint's own files, and its folder unless something else lies there."""
-    folder = folder_of(directory, tag)
-    if folder.is_dir():
-        (folder / MANIFEST).unlink(missing_ok=True)
-        _remove(folder, lambda name: True)
-        with suppress(OSError):
-            folder.rmdir()
+def _check_size(manifest: str) -> None:
+    if len(manifest) > MANIFEST_BYTES:
+        raise ValueError(
+            f"client_state makes the manifest {len(manifest) / 2**20:.1f} MiB, over its limit of "
+            f"{MANIFEST_BYTES >> 20} MiB; give bulky data as NumPy arrays, which have no limit"
+        )
 
 
 def _write_data(folder: Path, prefix: str, items: Mapping[str, Item]) -> dict[str, Any]:
     report: dict[str, Any] = {"files": {}, "tensors": {}}
+    folder.mkdir(exist_ok=True)
     for number, keys in enumerate(_by_file(items)):
         path = folder / f"{prefix}{number}.safetensors"
-        try:
-            save_file({key: items[key].values() for key in keys}, path)
-        except SafetensorError as error:
-            code = errno.ENOSPC if "space" in str(error) else errno.EIO
-            raise OSError(code, f"cannot write in {str(folder)!r}: {error}") from None
-        with open(path, "r+b") as file:
+        tensors = {key: (stored_type(items[key].dtype), items[key].tensor.shape) for key in keys}
+        with files.naming(path), open(path, "xb") as file:
+            report["files"][path.name] = write_tensors(file, tensors, lambda k: items[k].values())
+            file.flush()
             os.fsync(file.fileno())
-        report["files"][path.name] = fingerprint(path)
         for key in keys:
             item = items[key]
             part = {"rank": rank(), "file": path.name, "start": item.start}
@@ -89,6 +100,7 @@ def _write_data(folder: Path, prefix: str, items: Mapping[str, Item]) -> dict[st
 
 
 def _by_file(items: Mapping[str, Item]) -> Iterator[list[str]]:
+    """Groups the keys that this rank writes. There is always a first file, for loaders to lock."""
     keys: list[str] = []
     filled = 0
     for key, item in items.items():
@@ -99,7 +111,7 @@ def _by_file(items: Mapping[str, Item]) -> Iterator[list[str]]:
                 keys, filled = [], 0
             keys.append(key)
             filled += size
-    if keys:
+    if keys or rank() == 0:
         yield keys
 
 
@@ -115,13 +127,8 @@ def _commit(folder: Path, reports: list[dict[str, Any]], facts: Mapping[str, Any
             tensors.setdefault(key, {**about, "parts": []})["parts"] += about["parts"]
     body = {"format": FORMAT, "world_size": world_size(), **facts}
     manifest = json.loads(json.dumps({**body, "files": data_files, "tensors": tensors}))
-    files.write_text(folder / MANIFEST, json.dumps({**manifest, "sha256": digest(manifest)}))
-    files.write_text(folder.parent / LATEST, folder.name)
+    text = json.dumps({**manifest, "sha256": digest(manifest)})
+    _check_size(text)
+    publish(folder / MANIFEST, text)
+    publish(folder.with_name(LATEST), folder.name)
     files.sync_directory(folder.resolve().parent.parent)
-    _remove(folder, lambda name: name not in data_files)
-
-
-def _remove(folder: Path, unwanted: Any) -> None:
-    for path in folder.iterdir():
-        if DATA_FILE.fullmatch(path.name) and unwanted(path.name):
-            path.unlink(missing_ok=True)

@@ -1,0 +1,124 @@
+"""Changing a directory of checkpoints while other processes use it.
+
+Saves and deletions take turns, by a lock on a file that exists only meanwhile. Each notes its tag
+in that file first, so that the next one knows where a killed one has left something.
+
+Loaders do not take that lock, and write nothing. They hold a shared lock on the first data file of
+the save that they read, and its files are removed only under an exclusive lock on the same file.
+"""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ... import files
+from ..signals import handlers_deferred
+from .layout import DATA_FILE, LATEST, LOCK, MANIFEST, first_file, folder_of, read_manifest
+from .locks import Lock
+
+_SCRATCH = ".checkpoint"
+_SCRATCH_FILE = re.compile(rf"{re.escape(_SCRATCH)}-[0-9a-f]{{16}}\.tmp")
+
+
+@contextmanager
+def changing(folder: Path) -> Iterator[None]:
+    """Be the only one to change `folder`, and afterwards remove what its manifest does not name."""
+    directory = folder.parent
+    # A signal handler that saves would wait for ever for its own process's lock.
+    with handlers_deferred(), Lock(directory / LOCK, create=True) as lock:
+        # Without a lock, any other file may belong to a save that is still running.
+        only = None if lock.held else _saves_in_manifest(folder) or set()
+        for unfinished in _noted(lock, directory) if lock.held else ():
+            _tidy(unfinished)
+        try:
+            if lock.held:
+                _note(lock, folder)
+            yield
+        finally:
+            _tidy(folder, only)
+            with suppress(OSError):
+                (directory / LOCK).unlink()
+
+
+def publish(path: Path, text: str) -> None:
+    """Replace a manifest or `latest` atomically. Call it inside `changing`."""
+    files.write_text(path, text, scratch=_SCRATCH)
+
+
+def delete(directory: files.PathLike, tag: Any) -> None:
+    """Remove a checkpoint's own files, and its folder unless something else lies there.
+
+    If it was the latest, the newest of the others takes that place.
+    """
+    folder = folder_of(directory, tag)
+    if not folder.is_dir():
+        return
+    with changing(folder):
+        latest = folder.with_name(LATEST)
+        if latest.is_file() and latest.read_bytes().strip() == folder.name.encode():
+            manifests = folder.parent.glob(f"*/{MANIFEST}")
+            others = [path for path in manifests if _is_another(path.parent, folder)]
+            if others:
+                publish(latest, max(others, key=lambda path: path.stat().st_mtime_ns).parent.name)
+            else:
+                latest.unlink()
+        (folder / MANIFEST).unlink(missing_ok=True)
+
+
+def _is_another(candidate: Path, folder: Path) -> bool:
+    return (
+        candidate != folder and not candidate.is_symlink() and bool(_saves_in_manifest(candidate))
+    )
+
+
+def _note(lock: Lock, folder: Path) -> None:
+    with suppress(OSError):  # A deletion must work on a full disk.
+        lock.file.write(f"\n{json.dumps(folder.name)}".encode())
+        os.fsync(lock.file.fileno())
+
+
+def _noted(lock: Lock, directory: Path) -> set[Path]:
+    folders = set()
+    for line in lock.file.read().splitlines():
+        with suppress(ValueError, TypeError):  # cut short by the kill
+            folders.add(folder_of(directory, json.loads(line)))
+    return folders
+
+
+def _tidy(folder: Path, only: set[str] | None = None) -> None:
+    """Remove the files of saves that were replaced or never finished; of `only` these, if given."""
+    try:
+        names = os.listdir(folder) if folder.is_dir() else []
+        saves = {name: match["save"] for name in names if (match := DATA_FILE.fullmatch(name))}
+        current = _saves_in_manifest(folder)
+        unwanted = set() if current is None else set(saves.values()) - current
+        for save in unwanted if only is None else unwanted & only:
+            first = folder / first_file(save)
+            with suppress(FileNotFoundError), Lock(first) as lock:  # waits for its loaders
+                if lock.held:
+                    first.unlink()
+            for name in (name for name in saves if saves[name] == save):
+                (folder / name).unlink(missing_ok=True)
+        if only is None:
+            for path in (*(folder / name for name in names), *folder.parent.iterdir()):
+                if _SCRATCH_FILE.fullmatch(path.name):
+                    path.unlink(missing_ok=True)
+    except OSError as error:
+        warnings.warn(f"old files stay in {str(folder)!r}: {error}", stacklevel=1)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _saves_in_manifest(folder: Path) -> set[str] | None:
+    """The IDs of the saves whose files the manifest names; None if it is there but unreadable."""
+    try:
+        return {name.partition("-")[0] for name in read_manifest(folder)["files"]}
+    except FileNotFoundError:
+        return set()
+    except (ValueError, OSError):
+        return None
