@@ -21,6 +21,11 @@ struct Factor {
   float* scales_at(Size row, Size column) const {
     return scales + (row / grid.height * grid.columns + column) * side;
   }
+  Panel panel(Size index, Size column) const {
+    const Range band = grid.band(index);
+    return {words + grid.at(band, band.begin, column),
+            scales + (index * grid.columns + column) * side};
+  }
 };
 
 struct Symmetric {
@@ -50,32 +55,41 @@ class Quantized final : public Operands {
   void pack(float scale) {
     scale_ = scale;
     for_patches_of_x(1, [&](const Sums& sums) {
-      for_rows_of_x(sums, [=](Size, Size, const float* x, float* to, Size count) {
-#pragma omp simd
-        for (Size j = 0; j < count; ++j) to[j] = scale * x[j];
-      });
+      for (Size i = sums.rows.begin; i < sums.rows.end; ++i) {
+        for (Size j = sums.columns.begin; j < sums.columns.end; ++j) {
+          change_x(i, j, sums.at(i, j), [=](Size, Size, float x, float& sum) { sum = scale * x; });
+        }
+      }
       store_x(sums, wide_);
     });
   }
 
   void gram(int out) override {
+    const auto prefetch = [&](Size i, Size j, Prefetcher& ahead) {
+      prefetch_both(ahead, small_[out].rest, small_[out].rest, i, j);
+    };
     for_lower_patches(m_, [&](const Sums& sums) {
-      multiply(tall_, tall_, sums, [](Size, Size, float*) {});
+      multiply(tall_, tall_, sums, prefetch, [](Size, Size, float*) {});
       store(sums, small_[out], [](Size) { return 0.0f; });
     });
   }
 
   void combine(int left, int right, Step step, int out) override {
     const Symmetric &u = small_[left], &v = small_[right];
+    const auto prefetch = [&](Size i, Size j, Prefetcher& ahead) {
+      ahead.add(u.rest.words_at(i, j), kWords);
+      if (left != right) ahead.add(v.rest.words_at(i, j), kWords);
+      prefetch_both(ahead, small_[out].rest, small_[out].rest, i, j);
+    };
+    const auto finish = [&](Size i, Size j, float* block) { add_terms(u, v, step, i, j, block); };
     for_lower_patches(step.c == 0 ? 1 : n_, [&](const Sums& sums) {
-      const auto finish = [&](Size i, Size j, float* block) { add_terms(u, v, step, i, j, block); };
       if (step.c == 0) {
         sums.for_blocks([&](Size i, Size j, float* block) {
           std::fill_n(block, kBlock, 0.0f);
           finish(i, j, block);
         });
       } else {
-        multiply(u.rest, v.rest, sums, finish);
+        multiply(u.rest, v.rest, sums, prefetch, finish);
       }
       store(sums, small_[out],
             [&](Size i) { return step.a + u.diagonal[i] * (step.b + step.c * v.diagonal[i]); });
@@ -85,19 +99,24 @@ class Quantized final : public Operands {
   void transform(bool last) override {
     const Symmetric& q = small_[0];
     const bool tall = shape_.tall();
+    const auto prefetch = [&](Size i, Size j, Prefetcher& ahead) {
+      ahead.add_rows(x_at(i, j), kSide, shape_.columns);
+      if (!last) prefetch_both(ahead, tall ? tall_ : next_wide_, tall ? next_wide_ : tall_, i, j);
+    };
+    const auto finish = [&](Size i, Size j, float* block) {
+      const float scale = scale_, *diagonal = q.diagonal + (tall ? j : i) * kSide;
+      if (tall) {
+        change_x(i, j, block, [=](Size, Size column, float& x, float& sum) {
+          x = sum += scale * diagonal[column] * x;
+        });
+      } else {
+        change_x(i, j, block, [=](Size row, Size, float& x, float& sum) {
+          x = sum += scale * diagonal[row] * x;
+        });
+      }
+    };
     for_patches_of_x(n_, [&](const Sums& sums) {
-      multiply(tall ? wide_ : q.rest, tall ? q.rest : wide_, sums, [](Size, Size, float*) {});
-      for_rows_of_x(sums, [tall, scale = scale_, diagonal = q.diagonal](
-                              Size row, Size column, float* x, float* sum, Size count) {
-        if (tall) {
-#pragma omp simd
-          for (Size j = 0; j < count; ++j) x[j] = sum[j] += scale * diagonal[column + j] * x[j];
-        } else {
-          const float factor = scale * diagonal[row];
-#pragma omp simd
-          for (Size j = 0; j < count; ++j) x[j] = sum[j] += factor * x[j];
-        }
-      });
+      multiply(tall ? wide_ : q.rest, tall ? q.rest : wide_, sums, prefetch, finish);
       if (!last) store_x(sums, next_wide_);
     });
     std::swap(wide_, next_wide_);
@@ -105,12 +124,14 @@ class Quantized final : public Operands {
   }
 
  private:
-  static constexpr Size kBlock = kSide * kSide, kTallestBand = kDeepestPanel / kSide;
+  static constexpr Size kBlock = kSide * kSide, kWords = kBlock / 2;
+  static constexpr Size kTallestBand = kDeepestPanel / kSide;
 
   // A patch of a result, in this thread's scratch, panel after panel.
   struct Sums {
-    Sums(Patch patch, bool lower)
-        : rows(patch.rows),
+    Sums(Patch patch, Patch next, bool lower)
+        : next(next),
+          rows(patch.rows),
           columns(patch.columns),
           lower(lower),
           data(scratch().floats((rows.size() + 1) * columns.size() * kBlock)) {}
@@ -127,6 +148,7 @@ class Quantized final : public Operands {
       }
     }
 
+    Patch next;  // what this thread will probably compute after it
     Range rows, columns;
     bool lower;  // whether it lies on a symmetric matrix's diagonal, so that half is computed
     float* data;
@@ -138,7 +160,7 @@ class Quantized final : public Operands {
   }
 
   Factor factor(Size rows, Size columns) {
-    const Grid grid = Grid::in_bands(rows, columns, kTallestBand, kBlock / 2);
+    const Grid grid = Grid::in_bands(rows, columns, kTallestBand, kWords);
     Word* words = reinterpret_cast<Word*>(take(grid.size()));
     return {grid, kSide, words, take(grid.bands() * columns * kSide)};
   }
@@ -152,9 +174,12 @@ class Quantized final : public Operands {
   void for_patches_of_x(Size depth, const std::function<void(const Sums&)>& compute) const {
     const Grid &down = (shape_.tall() ? tall_ : wide_).grid,
                &across = (shape_.tall() ? wide_ : tall_).grid;
-    share(down.bands() * across.bands(), m_ * n_, depth, [&](Size index) {
-      compute({{down.band(index / across.bands()), across.band(index % across.bands())}, false});
-    });
+    const Size count = down.bands() * across.bands();
+    const auto patch = [&](Size index) {
+      return Patch{down.band(index / across.bands()), across.band(index % across.bands())};
+    };
+    share(count, m_ * n_, depth,
+          [&](Size index) { compute({patch(index), patch((index + 1) % count), false}); });
   }
 
   // Those on the diagonal are half the work, and come last so that the threads end together.
@@ -166,28 +191,54 @@ class Quantized final : public Operands {
     }
     for (Size i = 0; i < grid.bands(); ++i) patches.push_back({grid.band(i), grid.band(i)});
     share(patches.size(), n_ * n_ / 2, depth, [&](Size index) {
-      compute({patches[index], patches[index].rows.begin == patches[index].columns.begin});
+      compute({patches[index], patches[(index + 1) % patches.size()],
+               patches[index].rows.begin == patches[index].columns.begin});
     });
   }
 
-  // sums = leftᵀ · right, with finish(i, j, block) on each block as it is complete.
-  template <class Finish>
-  static void multiply(const Factor& left, const Factor& right, const Sums& sums,
-                       const Finish& finish) {
-    Size products = 0;
-    for (Size pass = 0; pass < left.grid.bands(); ++pass) {
-      const Range k = left.grid.band(pass);
+  // sums = leftᵀ · right, with finish(i, j, block) on each block as it is complete. Just before,
+  // prefetch(i, j, prefetcher) can ask for what that will need.
+  template <class Prefetch, class Finish>
+  void multiply(const Factor& left, const Factor& right, const Sums& sums, const Prefetch& prefetch,
+                const Finish& finish) const {
+    const Grid& grid = left.grid;
+    Size quarters = 0;
+    for (Size pass = 0; pass < grid.bands(); ++pass) {
+      const bool last = pass + 1 == grid.bands();
+      const Range k = grid.band(pass), next_k = grid.band(last ? 0 : pass + 1);
+      const Patch next = last ? sums.next : Patch{sums.rows, sums.columns};
       sums.for_blocks([&](Size i, Size j, float* block) {
-        multiply_panels({{left.words_at(k.begin, i), left.scales_at(k.begin, i)},
-                         {right.words_at(k.begin, j), right.scales_at(k.begin, j)},
-                         k.size() * kSide / 2,
-                         pass > 0,
-                         block});
-        products += k.size();
-        if (k.end == left.grid.rows) finish(i, j, block);
+        Prefetcher ahead;
+        if (shape_.size() >= kSmallestPrefetched) {
+          if (last) prefetch(i, j, ahead);
+          const Size down = i - sums.rows.begin, across = j - sums.columns.begin;
+          prefetch_block(ahead, left, {next_k, next.rows}, across, down);
+          prefetch_block(ahead, right, {next_k, next.columns}, down, across);
+        }
+        const bool on_diagonal = sums.lower && i == j;
+        multiply_panels({left.panel(pass, i), right.panel(pass, j), k.size(), pass > 0, on_diagonal,
+                         block, ahead});
+        quarters += k.size() * (on_diagonal ? 3 : 4);
+        if (!last) return;
+        if (on_diagonal) mirror_quarter(block, kSide);
+        finish(i, j, block);
       });
     }
-    count_work(2 * products * kBlock * kSide);
+    count_work(2 * quarters * kBlock * kSide / 4);
+  }
+
+  // Block (i, j) of a patch, if it has one.
+  static void prefetch_block(Prefetcher& ahead, const Factor& factor, Patch patch, Size i, Size j) {
+    const auto [rows, columns] = patch;
+    if (i >= rows.size() || j >= columns.size()) return;
+    ahead.add(factor.words + factor.grid.at(rows, rows.begin + i, columns.begin + j), kWords);
+  }
+
+  // Where block (i, j) and its transpose will be stored.
+  static void prefetch_both(Prefetcher& ahead, const Factor& plain, const Factor& transposed,
+                            Size i, Size j) {
+    ahead.add(plain.words_at(i, j), kWords);
+    ahead.add(transposed.words_at(j, i), kWords);
   }
 
   // From the product of U and V without their diagonals to b·U + c·U·V, off the diagonal.
@@ -197,15 +248,15 @@ class Quantized final : public Operands {
                 v_words = v.rest.words_at(i, j), v_scales = v.rest.scales_at(i, j),
                 u_diagonal = u.diagonal + i * kSide, v_diagonal = v.diagonal + j * kSide] {
       float of_u[kSide], of_v[kSide];
-      for (int column = 0; column < kSide; ++column) {
+      for (Size column = 0; column < kSide; ++column) {
         of_u[column] = (step.b + step.c * v_diagonal[column]) * u_scales[column];
         of_v[column] = step.c * v_scales[column];
       }
-      for (int row = 0; row < kSide; row += 2) {
+      for (Size row = 0; row < kSide; row += 2) {
         float *first = block + row * kSide, *second = first + kSide;
         const float above = u_diagonal[row], below = u_diagonal[row + 1], c = step.c;
 #pragma omp simd
-        for (int column = 0; column < kSide; ++column) {
+        for (Size column = 0; column < kSide; ++column) {
           const Word of = u_words[row / 2 * kSide + column], by = v_words[row / 2 * kSide + column];
           first[column] =
               c * first[column] + of_u[column] * first_of(of) + of_v[column] * above * first_of(by);
@@ -216,25 +267,24 @@ class Quantized final : public Operands {
     });
   }
 
-  // Calls visit(row, column, entries of X, their sums, count) on each row of each block, and clears
-  // the sums that lie outside X.
-  template <class Visit>
-  void for_rows_of_x(const Sums& sums, Visit visit) const {
-    vectorized([=, matrix = matrix_, shape = shape_] {
-      for (Size row = sums.rows.begin * kSide; row < sums.rows.end * kSide; ++row) {
-        for (Size j = sums.columns.begin; j < sums.columns.end; ++j) {
-          float* sum = sums.at(row / kSide, j) + row % kSide * kSide;
-          const Size column = j * kSide;
-          const Size count = row < shape.rows ? std::min<Size>(kSide, shape.columns - column) : 0;
-          if (count == kSide) {  // a constant count unrolls
-            visit(row, column, matrix + row * shape.columns + column, sum, kSide);
-            continue;
-          }
-          if (count) visit(row, column, matrix + row * shape.columns + column, sum, count);
-          std::fill(sum + count, sum + kSide, 0.0f);
+  float* x_at(Size i, Size j) const { return matrix_ + (i * shape_.columns + j) * kSide; }
+
+  // Calls change(row, column, entry of X, its sum) on a block, and clears the sums outside X.
+  template <class Change>
+  void change_x(Size i, Size j, float* block, Change change) const {
+    const Size rows = nth_range(i, kSide, shape_.rows).size();
+    const Size columns = nth_range(j, kSide, shape_.columns).size();
+    const auto loop = [=, x = x_at(i, j), stride = shape_.columns](Size width) {
+      for (Size row = 0; row < rows; ++row) {
+#pragma omp simd
+        for (Size column = 0; column < width; ++column) {
+          change(row, column, x[row * stride + column], block[row * kSide + column]);
         }
+        std::fill(block + row * kSide + width, block + (row + 1) * kSide, 0.0f);
       }
-    });
+    };
+    vectorized([=] { columns == kSide ? loop(kSide) : loop(columns); });  // a constant unrolls
+    std::fill(block + rows * kSide, block + kBlock, 0.0f);
   }
 
   static void store_panel(const float* panel, Range rows, Size column, const Factor& to) {
@@ -275,7 +325,7 @@ class Quantized final : public Operands {
     if (sums.lower) {
       sums.for_blocks([&](Size i, Size j, float* block) {
         if (i != j) return transpose_block(block, sums.at(j, i));
-        for (int row = 0; row < kSide; ++row) {
+        for (Size row = 0; row < kSide; ++row) {
           const Size place = i * kSide + row;
           to.diagonal[place] = std::exchange(block[row * (kSide + 1)], 0) + added(place);
         }

@@ -1,7 +1,9 @@
 // The product of two panels of 16-bit integers, each two vectors wide, into a block of floats.
 #pragma once
 
+#include "block_rows.h"
 #include "isa.h"
+#include "prefetch.h"
 #include "quantize.h"
 
 #ifdef MSO_X86
@@ -18,9 +20,10 @@ struct Panel {
 // out = (add ? out : 0) + leftᵀ · right
 struct PanelPair {
   Panel left, right;
-  Size pairs;  // of rows
-  bool add;
+  Size depth;  // in square blocks
+  bool add, on_diagonal;
   float* out;
+  Prefetcher& ahead;
 };
 
 template <int kCount>
@@ -59,44 +62,47 @@ struct Avx512Pairs : Lanes<16> {
 };
 #endif
 
-template <class Set, int kRows>
-void multiply_rows(const PanelPair& panels, int top) {
+template <class Set, int kRows, int kVectors>
+void multiply_rows(const PanelPair& panels, Size top) {
   using Words = typename Set::Words;
   using Floats = typename Set::Floats;
   constexpr int kSide = 2 * Set::kLanes;
-  Words sums[kRows][2] = {};
+  Words sums[kRows][kVectors] = {};
   const Word* left = panels.left.words + top;
   const auto* right = reinterpret_cast<const Words*>(panels.right.words);
-#pragma GCC unroll 2
-  for (const Words* end = right + 2 * panels.pairs; right < end; left += kSide, right += 2) {
-    const Words low = right[0], high = right[1];
+  for (Size block = 0; block < panels.depth; ++block) {
+    panels.ahead.advance();
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kSide / 2; ++pair, left += kSide, right += 2) {
+      const Words low = right[0], high = right[1];
 #pragma GCC unroll 16
-    for (int row = 0; row < kRows; ++row) {
-      Words factor;
-      Set::broadcast(factor, left[row]);
-      Set::add_pairs(sums[row][0], factor, low);
-      Set::add_pairs(sums[row][1], factor, high);
+      for (int row = 0; row < kRows; ++row) {
+        Words factor;
+        Set::broadcast(factor, left[row]);
+        Set::add_pairs(sums[row][0], factor, low);
+        if constexpr (kVectors == 2) Set::add_pairs(sums[row][1], factor, high);
+      }
     }
   }
   auto* out = reinterpret_cast<Floats*>(panels.out + top * kSide);
   const auto* across = reinterpret_cast<const Floats*>(panels.right.scales);
+  const Floats scales[] = {across[0], across[1]};
   const float* down = panels.left.scales + top;
   const bool add = panels.add;
 #pragma GCC unroll 32
-  for (int i = 0; i < 2 * kRows; ++i) {
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    const int row = i / kVectors, half = i % kVectors;
     const Floats part =
-        __builtin_convertvector(sums[i / 2][i % 2], Floats) * (across[i % 2] * down[i / 2]);
-    out[i] = add ? out[i] + part : part;
+        __builtin_convertvector(sums[row][half], Floats) * (scales[half] * down[row]);
+    out[2 * row + half] = add ? out[2 * row + half] + part : part;
   }
 }
 
-// A third of a block's sums is what the registers hold.
 template <class Set>
 void multiply_panels(const PanelPair& panels) {
-  constexpr int kSide = 2 * Set::kLanes, kFirst = (kSide + 2) / 3, kSecond = (kSide + 1) / 3;
-  multiply_rows<Set, kFirst>(panels, 0);
-  multiply_rows<Set, kSecond>(panels, kFirst);
-  multiply_rows<Set, kSide / 3>(panels, kFirst + kSecond);
+  for_register_tiles<Set::kLanes>(panels.on_diagonal, [&](auto top, auto rows, auto vectors) {
+    multiply_rows<Set, rows(), vectors()>(panels, top);
+  });
 }
 
 inline void multiply_panels(const PanelPair& panels) {

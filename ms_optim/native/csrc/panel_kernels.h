@@ -3,8 +3,9 @@
 
 #include <immintrin.h>
 
-#include "common.h"
+#include "block_rows.h"
 #include "isa.h"
+#include "prefetch.h"
 
 namespace mso {
 
@@ -14,8 +15,9 @@ struct Strips {
   const float *left, *right;
   Size depth, jump;
   float scale;
-  bool add;
+  bool add, on_diagonal;
   float* out;
+  Prefetcher& ahead;
 };
 
 // Vectors pass by reference, so that these can be called from code of any instruction set.
@@ -39,44 +41,45 @@ struct Avx512 {
   }
 };
 
-template <class Set, bool kTransposed, int kTop, int kRows>
+template <class Set, bool kTransposed, int kTop, int kRows, int kVectors>
 void multiply_rows(const Strips& strips) {
   constexpr int kSide = 2 * Set::kLanes;
   constexpr int kDown = kTransposed ? 1 : kSide, kAlong = kTransposed ? kSide : 1;
-  typename Set::Vector sums[kRows][2] = {}, low, high;
+  typename Set::Vector sums[kRows][kVectors] = {}, low, high;
   const float* right = strips.right;
   for (Size block = 0; block < strips.depth; ++block) {
     const float* left = strips.left + block * strips.jump + kTop * kDown;
+    strips.ahead.advance();
 #pragma GCC unroll 4
     for (int k = 0; k < kSide; ++k, left += kAlong, right += kSide) {
       Set::load(low, right), Set::load(high, right + Set::kLanes);
 #pragma GCC unroll 16
       for (int row = 0; row < kRows; ++row) {
         Set::add_product(sums[row][0], left[row * kDown], low);
-        Set::add_product(sums[row][1], left[row * kDown], high);
+        if constexpr (kVectors == 2) Set::add_product(sums[row][1], left[row * kDown], high);
       }
     }
   }
   // Adding the earlier passes last keeps a long sum's rounding error small.
-  float* out = strips.out + kTop * kSide;
+  float* const first = strips.out + kTop * kSide;
   const float scale = strips.scale;
   const bool add = strips.add;
 #pragma GCC unroll 32
-  for (int i = 0; i < 2 * kRows; ++i, out += Set::kLanes) {
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    float* out = first + i / kVectors * kSide + i % kVectors * Set::kLanes;
     typename Set::Vector total = {};
     if (add) Set::load(total, out);
-    Set::add_product(total, scale, sums[i / 2][i % 2]);
+    Set::add_product(total, scale, sums[i / kVectors][i % kVectors]);
     Set::store(out, total);
   }
 }
 
-// A third of a block's sums is what the registers hold.
 template <class Set, bool kTransposed>
 void multiply_strips(const Strips& strips) {
-  constexpr int kSide = 2 * Set::kLanes, kFirst = (kSide + 2) / 3, kSecond = (kSide + 1) / 3;
-  multiply_rows<Set, kTransposed, 0, kFirst>(strips);
-  multiply_rows<Set, kTransposed, kFirst, kSecond>(strips);
-  multiply_rows<Set, kTransposed, kFirst + kSecond, kSide / 3>(strips);
+  const bool on_diagonal = kTransposed && strips.on_diagonal;
+  for_register_tiles<Set::kLanes>(on_diagonal, [&](auto top, auto rows, auto vectors) {
+    multiply_rows<Set, kTransposed, top(), rows(), vectors()>(strips);
+  });
 }
 
 template <bool kTransposed>

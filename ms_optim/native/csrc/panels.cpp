@@ -22,7 +22,8 @@ template <class Compute>
 void share(const Grid& grid, Size side, Size depth, bool lower, const Compute& compute) {
   const Size blocks = lower ? grid.rows * (grid.rows + 1) / 2 : grid.rows * grid.columns;
   const Size multiplications = blocks * depth * grid.block * side;
-  count_work(2 * multiplications);
+  const Size mirrored = lower ? grid.rows * depth * grid.block * side / 4 : 0;
+  count_work(2 * (multiplications - mirrored));
   const bool shared = multiplications > kSmallestTask;
   const Size even = shared ? ceil_div(blocks, 2 * thread_count() * grid.height) : grid.columns;
   const Size width = std::min(even, kWidestTask / side);
@@ -108,21 +109,47 @@ void PanelProducts::symmetric(const float* a, const float* b, float* out,
 
 #ifdef MSO_X86
 
+namespace {
+
+// Block `index` of the right factor's panel that a task takes after column `j` of this pass.
+void prefetch_panel(Prefetcher& ahead, const float* right, const Grid& grid, Size pass,
+                    Range columns, Size j, Size index) {
+  if (++j == columns.end) j = columns.begin, ++pass;
+  const Range k = grid.band(pass);
+  if (index < k.size()) ahead.add(right + grid.at(k, k.begin + index, j), grid.block);
+}
+
+}  // namespace
+
 // out = scale · Aᵀ · B, where both have `depth` rows of blocks.
 void PanelProducts::lower_half(const float* a, const float* b, Size depth, float scale, float* out,
                                const Finish& finish) const {
   const Grid factors = grid(depth), result = grid(n_);
   share(result, side_, depth, true, [&](Patch patch) {
+    const auto [rows, columns] = patch;
     for (Size pass = 0; pass < factors.bands(); ++pass) {
       const Range k = factors.band(pass);
-      for (Size j = patch.columns.begin; j < patch.columns.end; ++j) {
-        for (Size i = std::max(j, patch.rows.begin); i < patch.rows.end; ++i) {
-          const Size place = result.at(patch.rows, i, j);
+      const bool last = k.end == depth;
+      for (Size j = columns.begin; j < columns.end; ++j) {
+        for (Size i = std::max(j, rows.begin); i < rows.end; ++i) {
+          const Size place = result.at(rows, i, j), mirror = result.at(j, i);
+          Prefetcher ahead;
+          if (large() >= kSmallestPrefetched) {
+            if (pass == 0) ahead.add(out + place, result.block);
+            prefetch_panel(ahead, b, factors, pass, columns, j, i - rows.begin);
+            if (last) {
+              ahead.add(out + mirror, result.block);
+            } else if (const Range next = factors.band(pass + 1); j - columns.begin < next.size()) {
+              ahead.add(a + factors.at(next, next.begin + j - columns.begin, i), factors.block);
+            }
+          }
           multiply_strips<true>({a + factors.at(k, k.begin, i), b + factors.at(k, k.begin, j),
-                                 k.size(), factors.block, scale, pass > 0, out + place});
-          if (k.end < depth) continue;
+                                 k.size(), factors.block, scale, pass > 0, i == j, out + place,
+                                 ahead});
+          if (!last) continue;
+          if (i == j) mirror_quarter(out + place, side_);
           finish({place, side_, side_, side_, i == j});
-          if (i != j) transpose(out + place, side_, side_, side_, out + result.at(j, i), side_);
+          if (i != j) transpose(out + place, side_, side_, side_, out + mirror, side_);
         }
       }
     }
@@ -134,15 +161,22 @@ void PanelProducts::transform(const float* q, const float* x, float scale, float
                               const Finish& finish) const {
   const Grid tall = grid(m_), square = grid(n_);
   share(tall, side_, n_, false, [&](Patch patch) {
-    const Range rows = patch.rows;
+    const auto [rows, columns] = patch;
     for (Size pass = 0; pass < square.bands(); ++pass) {
       const Range k = square.band(pass);
-      for (Size j = patch.columns.begin; j < patch.columns.end; ++j) {
+      for (Size j = columns.begin; j < columns.end; ++j) {
         for (Size i = rows.begin; i < rows.end; ++i) {
-          const Size place = tall.at(rows, i, j);
+          const Size place = tall.at(rows, i, j), next = k.end + j - columns.begin;
+          Prefetcher ahead;
+          if (large() >= kSmallestPrefetched) {
+            if (pass == 0) ahead.add(out + place, tall.block);
+            prefetch_panel(ahead, q, square, pass, columns, j, i - rows.begin);
+            if (next < std::min(n_, k.end + k.size()))
+              ahead.add(x + tall.at(rows, i, next), tall.block);
+          }
           multiply_strips<false>({x + tall.at(rows, i, k.begin), q + square.at(k, k.begin, j),
-                                  k.size(), rows.size() * tall.block, scale, pass > 0,
-                                  out + place});
+                                  k.size(), rows.size() * tall.block, scale, pass > 0, false,
+                                  out + place, ahead});
           if (k.end == n_) finish({place, side_, side_, side_, false});
         }
       }

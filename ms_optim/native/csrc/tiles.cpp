@@ -15,6 +15,7 @@ float* iterate_on_tiles(float*, Shape, float, const std::vector<Step>&) { return
 #include <utility>
 
 #include "blocks.h"
+#include "transpose.h"
 
 namespace mso {
 namespace {
