@@ -1,6 +1,5 @@
 """One optimizer step of ours and of each peer, on the same gradients."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,20 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from mindspore import Parameter, Tensor, nn
+from mindspore import Parameter, ParameterTuple, Tensor, nn
 
 from ms_optim import native
 from ms_optim.accuracy import oracle
+from ms_optim.benchmarks.peers import PEERS, RATE, update_scale
 from ms_optim.benchmarks.timing import alternate, seconds
 from ms_optim.benchmarks.workloads import Shape
 from ms_optim.native import machine
 from ms_optim.optimizers import AdamW, Muon
 
 Call = Callable[[], Any]
-_JORDAN = 3.4445, -4.7750, 2.0315
 OURS: dict[str, Callable[[Any], nn.Optimizer]] = {
     "float32": lambda params: Muon(params, backend="native"),
+    "int16": lambda params: Muon(params, backend="native", precision="int16"),
     "bfloat16": lambda params: Muon(params, backend="native", precision="bfloat16"),
+    "cubic5": lambda params: Muon(params, backend="native", ns_coefficients="cubic5"),
     "normuon": lambda params: Muon(params, backend="native", neuron_beta=0.95),
     "cautious": lambda params: Muon(params, backend="native", cautious_decay=True),
     "graph": lambda params: Muon(params, backend="graph"),
@@ -32,51 +33,32 @@ OURS: dict[str, Callable[[Any], nn.Optimizer]] = {
 }
 
 
-class TorchFloat32Muon(torch.optim.Optimizer):
-    """The same update as ours, written as a PyTorch user would write it in float32."""
+class _Compiled(nn.Cell):
+    """The step as training runs it: in a compiled graph, whose gradients are not arguments."""
 
-    def __init__(self, params: Any) -> None:
-        super().__init__(params, {})
+    def __init__(self, optimizer: nn.Optimizer, grads: Sequence[np.ndarray]) -> None:
+        super().__init__(auto_prefix=False)
+        self.optimizer = optimizer
+        self.grads = ParameterTuple(
+            Parameter(grad, f"g{index}", requires_grad=False) for index, grad in enumerate(grads)
+        )
+
+    def construct(self) -> Tensor:
+        return self.optimizer(self.grads)
 
     def step(self) -> None:
-        a, b, c = _JORDAN
-        for p in self.param_groups[0]["params"]:
-            if "m" not in self.state[p]:
-                self.state[p]["m"] = torch.zeros_like(p)
-            m = self.state[p]["m"]
-            torch.add(p.grad, m, alpha=0.95, out=m)
-            x = p.grad.add(m, alpha=0.95)
-            tall = p.shape[0] > p.shape[1]
-            x = (x.T if tall else x).div_(x.norm())
-            for _ in range(5):
-                gram = x @ x.T
-                x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-            p.mul_(1 - 0.02 * 0.1).add_(x.T if tall else x, alpha=-0.02 * _scale(p.shape))
-
-
-PEERS: dict[str, Callable[[Any], Any]] = {
-    "torch float32": TorchFloat32Muon,
-    "torch muon": lambda params: torch.optim.Muon(params, 0.02, adjust_lr_fn="match_rms_adamw"),
-    "torch adamw": lambda params: torch.optim.AdamW(params, weight_decay=0.1, fused=True),
-}
+        self().asnumpy()  # waits for the update
 
 
 def contender(name: str, grads: Sequence[np.ndarray]) -> tuple[Call, Callable[[], np.ndarray]]:
-    """A step from zero weights, and a function that gives the last matrix's weights."""
+    """A step from zero weights, and a function that gives the last parameter's weights."""
     if name in PEERS:
-        matrices = [matrix for grad in grads for matrix in grad.reshape(-1, *grad.shape[-2:])]
-        params = [torch.zeros(matrix.shape) for matrix in matrices]
-        for param, matrix in zip(params, matrices):
-            param.grad = torch.tensor(matrix)
+        params = [torch.zeros(grad.shape) for grad in grads]
+        for param, grad in zip(params, grads):
+            param.grad = torch.from_numpy(grad)
         return PEERS[name](params).step, params[-1].numpy
     weights = [Parameter(np.zeros_like(grad), f"w{index}") for index, grad in enumerate(grads)]
-    optimizer, given = OURS[name](weights), tuple(Tensor(grad.copy()) for grad in grads)
-
-    def step() -> None:
-        optimizer(given)
-        optimizer.global_step.asnumpy()  # waits for the update
-
-    return step, lambda: weights[-1].asnumpy().reshape(-1, *grads[-1].shape[-2:])[-1]
+    return _Compiled(OURS[name](weights), grads).step, weights[-1].asnumpy
 
 
 def measure(shapes: Sequence[Shape], names: Sequence[str], rounds: int) -> dict[str, Any]:
@@ -85,7 +67,7 @@ def measure(shapes: Sequence[Shape], names: Sequence[str], rounds: int) -> dict[
     grads = [random.standard_normal(shape, np.float32) for shape in shapes]
     calls = {name: contender(name, grads)[0] for name in names}
     flops, workspace = {}, {}
-    for name in {"float32", "bfloat16"} & set(names):
+    for name in {"float32", "int16", "bfloat16"} & set(names):
         library.release_workspace()
         library.take_flops()
         calls[name]()
@@ -107,7 +89,7 @@ def errors(shape: Shape, names: Sequence[str]) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {}
     for kind, grad in kinds.items():
         grad = grad.astype(np.float32)
-        expected = -0.02 * _scale(shape) * oracle.orthogonalize(grad)
+        expected = -RATE * update_scale(shape) * oracle.orthogonalize(grad)
         for name in names:
             step, weights = contender(name, [grad])
             step()
@@ -156,27 +138,15 @@ def growth(rounds: int) -> dict[str, dict[str, float]]:
     return found
 
 
-class _Compiled(nn.Cell):
-    def __init__(self, optimizer: nn.Optimizer) -> None:
-        super().__init__(auto_prefix=False)
-        self.optimizer = optimizer
-
-    def construct(self, *grads: Tensor) -> Tensor:
-        return self.optimizer(grads)
-
-
 def _first_updates(count: int) -> tuple[dict[str, float], dict[str, Call]]:
     """Called directly and in a graph: the seconds to build and update once, and the calls."""
     random = np.random.default_rng(count)
     weights = [Parameter(np.zeros((64, 192), np.float32), f"w{i}") for i in range(count)]
-    grads = tuple(Tensor(random.standard_normal((64, 192), np.float32)) for _ in weights)
+    arrays = [random.standard_normal((64, 192), np.float32) for _ in weights]
+    grads = tuple(map(Tensor, arrays))
     start = time.perf_counter()
     optimizer = Muon(weights, backend="native")
-    building, compiled = time.perf_counter() - start, _Compiled(optimizer)
-    calls = {"direct": lambda: optimizer(grads), "compiled": lambda: compiled(*grads).asnumpy()}
+    building, compiled = time.perf_counter() - start, _Compiled(optimizer, arrays)
+    calls = {"direct": lambda: optimizer(grads), "compiled": compiled.step}
     first = {f"{name}, first update": building + seconds(call) for name, call in calls.items()}
     return first, calls
-
-
-def _scale(shape: Sequence[int]) -> float:
-    return 0.2 * math.sqrt(max(shape))

@@ -9,14 +9,18 @@ from ms_optim.benchmarks import timing
 from ms_optim.benchmarks.workloads import WORKLOADS
 from ms_optim.tables import table
 
-# Each of ours, and the peers that it is held against.
+_FLOAT32 = "torch float32", "torch gram float32"
+_BFLOAT16 = "torch muon", "torch gram bfloat16"
+# Each of ours, and its groups of peers. It is held against the fastest of each group.
 _PEERS = {
-    "float32": ("torch float32", "torch muon"),
-    "bfloat16": ("torch muon",),
-    "normuon": ("float32",),
-    "cautious": ("float32",),
-    "graph": ("torch float32",),
-    "adamw": ("torch adamw", "mindspore adamw"),
+    "float32": (_FLOAT32,),
+    "int16": (_FLOAT32 + _BFLOAT16, ("torch muon",)),
+    "bfloat16": (_FLOAT32 + _BFLOAT16, ("torch muon",)),
+    "cubic5": (("float32",),),
+    "normuon": (("float32",),),
+    "cautious": (("float32",),),
+    "graph": (_FLOAT32, ("torch float32",)),
+    "adamw": (("torch adamw",), ("mindspore adamw",)),
 }
 
 
@@ -43,20 +47,22 @@ def run(args: argparse.Namespace) -> int:
     ms.set_context(mode=ms.GRAPH_MODE)
     torch.set_num_threads(results["machine"]["threads"])
     names = [*step.OURS, *step.PEERS]
-    peaks = dict.fromkeys(("float32", "bfloat16"), step.peak_rate(torch.float32))
-    if "avx512_bf16" in results["machine"]["has"]:
-        peaks["bfloat16"] = max(peaks["float32"], step.peak_rate(torch.bfloat16))
-    else:
-        names.remove("torch muon")
-        print("no bfloat16 instructions: torch.optim.Muon would be emulating, so it is not timed")
+    native_bfloat16 = "avx512_bf16" in results["machine"]["has"]
+    if not native_bfloat16:
+        names = [name for name in names if name not in _BFLOAT16]
+        print("no bfloat16 instructions: PyTorch would emulate them, so those peers are not timed")
     names = [checks.choice("contender", name, names) for name in args.only or names]
+    peaks = {"float32": step.peak_rate(torch.float32)}
+    if native_bfloat16 and "bfloat16" in names:
+        peaks["bfloat16"] = max(peaks["float32"], step.peak_rate(torch.bfloat16))
     results.update(peak_flops=peaks, workloads={})
     print("peak product rate:", ", ".join(f"{k} {v / 1e9:.0f} GFLOP/s" for k, v in peaks.items()))
     for name in (name for name in WORKLOADS if name in args.parts):
         results["workloads"][name] = found = step.measure(WORKLOADS[name], names, args.rounds)
+        found["speed_ups"] = {name: _speed_ups(name, found["seconds"]) for name in names}
         print(f"\n{_times(name, found, peaks)}", flush=True)
     if "errors" in args.parts:
-        muons = ("float32", "graph", "torch float32", "bfloat16", "torch muon")
+        muons = ("float32", "int16", "bfloat16", "graph", *_FLOAT32, *_BFLOAT16)
         shapes = ((256, 768), (512, 128), (256, 256))
         results["errors"] = {f"{r}x{c}": step.errors((r, c), muons) for r, c in shapes}
         for shape, found in results["errors"].items():
@@ -77,21 +83,23 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _speed_ups(name: str, seconds: dict[str, float]) -> dict[str, float]:
-    return {peer: seconds[peer] / seconds[name] for peer in _PEERS.get(name, ()) if peer in seconds}
+    timed = ([peer for peer in group if peer in seconds] for group in _PEERS.get(name, ()))
+    fastest = [min(group, key=seconds.__getitem__) for group in timed if group]
+    return {peer: seconds[peer] / seconds[name] for peer in fastest}
 
 
 def _times(workload: str, found: dict[str, Any], peaks: dict[str, float]) -> str:
     rows = []
     for name, seconds in found["seconds"].items():
-        ratios = ", ".join(
-            f"{x:.2f}x {peer}" for peer, x in _speed_ups(name, found["seconds"]).items()
-        )
-        share = room = ""
+        ratios = ", ".join(f"{x:.2f}x {peer}" for peer, x in found["speed_ups"][name].items())
+        rate = share = room = ""
+        if name in found["flops"]:
+            rate = f"{found['flops'][name] / seconds / 1e9:.0f}"
+            room = f"{found['workspace'][name]:.2f}x"
         if name in peaks:
             share = f"{found['flops'][name] / seconds / peaks[name]:.0%}"
-            room = f"{found['workspace'][name]:.2f}x"
-        rows.append((name, f"{seconds * 1e3:.1f}", share, room, ratios))
-    return table((workload, "ms", "of peak", "workspace", "speed against"), rows)
+        rows.append((name, f"{seconds * 1e3:.1f}", rate, share, room, ratios))
+    return table((workload, "ms", "GFLOP/s", "of peak", "workspace", "speed against"), rows)
 
 
 def _draw(path: str, workloads: dict[str, Any]) -> None:
@@ -99,8 +107,8 @@ def _draw(path: str, workloads: dict[str, Any]) -> None:
         for panel, (workload, found) in zip(axes, workloads.items()):
             bars = {
                 f"{name} / {peer}": ratio
-                for name in _PEERS
-                for peer, ratio in _speed_ups(name, found["seconds"]).items()
+                for name, ratios in found["speed_ups"].items()
+                for peer, ratio in ratios.items()
             }
             panel.barh(list(bars), list(bars.values()))
             panel.axvline(1, color="black")

@@ -20,6 +20,7 @@ typedef float __m512 __attribute__((vector_size(64), may_alias, aligned(4)));
 typedef std::uint32_t __m512i __attribute__((vector_size(64), may_alias, aligned(4)));
 typedef std::uint16_t __m256i __attribute__((vector_size(32), may_alias, aligned(2)));
 typedef std::uint16_t Halves __attribute__((vector_size(64)));
+typedef int Places __attribute__((vector_size(32)));
 
 template <class Pointer>
 Pointer on_a_line(Pointer address, int bytes = 64) {
@@ -29,6 +30,11 @@ Pointer on_a_line(Pointer address, int bytes = 64) {
 
 #define _mm256_load_ps(from) (*(const __m256*)on_a_line(from, 32))
 #define _mm256_store_ps(to, value) (*(__m256*)on_a_line(to, 32) = (value))
+#define _mm256_storeu_ps(to, value) (*(__m256*)(to) = (value))
+#define _mm256_loadu2_m128(high, low) \
+  (__m256{(low)[0], (low)[1], (low)[2], (low)[3], (high)[0], (high)[1], (high)[2], (high)[3]})
+#define _mm256_unpacklo_ps(a, b) __builtin_shuffle(a, b, Places{0, 8, 1, 9, 4, 12, 5, 13})
+#define _mm256_unpackhi_ps(a, b) __builtin_shuffle(a, b, Places{2, 10, 3, 11, 6, 14, 7, 15})
 #define _mm256_set1_ps(value) (__m256{} + (value))
 #define _mm256_fmadd_ps(a, b, c) ((a) * (b) + (c))
 

@@ -1,0 +1,82 @@
+"""The PyTorch optimizers that ours are held against."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+RATE, DECAY, MOMENTUM = 0.02, 0.1, 0.95  # Muon's defaults
+_JORDAN = 3.4445, -4.7750, 2.0315
+
+
+def update_scale(shape: Sequence[int]) -> float:
+    return 0.2 * math.sqrt(max(shape[-2:]))
+
+
+def _add_product(to: Any, left: Any, right: Any, **factors: float) -> Any:
+    return (torch.addmm if to.ndim == 2 else torch.baddbmm)(to, left, right, **factors)
+
+
+def standard_form(x: Any) -> Any:
+    a, b, c = _JORDAN
+    for _ in range(5):
+        gram = x @ x.mT
+        x = _add_product(x, _add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def gram_form(x: Any) -> Any:
+    """Dao AI Lab's form with its one restart, wherever whole products make it the cheaper one."""
+    if 2 * x.shape[-1] <= 3 * x.shape[-2]:
+        return standard_form(x)
+    a, b, c = _JORDAN
+    for steps in (2, 3):
+        r, q = x @ x.mT, None
+        for step in range(steps):
+            z = _add_product(r, r, r, beta=b, alpha=c)
+            z.diagonal(dim1=-2, dim2=-1).add_(a)
+            q = z if q is None else z @ q
+            if step < steps - 1:
+                r = z @ r @ z
+        x = q @ x
+    return x
+
+
+class TorchMuon(torch.optim.Optimizer):
+    """The same update as ours, as a PyTorch user would write it. Experts go as one batch."""
+
+    def __init__(self, params: Any, iterate: Callable[[Any], Any], dtype: Any) -> None:
+        super().__init__(params, {})
+        self.iterate, self.dtype = iterate, dtype
+
+    def step(self) -> None:
+        for p in self.param_groups[0]["params"]:
+            if "m" not in self.state[p]:
+                self.state[p]["m"] = torch.zeros_like(p)
+            m = self.state[p]["m"]
+            torch.add(p.grad, m, alpha=MOMENTUM, out=m)
+            x = p.grad.add(m, alpha=MOMENTUM)
+            x = x.div_(x.norm(dim=(-2, -1), keepdim=True)).to(self.dtype)
+            x = self.iterate(x.mT).mT if p.shape[-2] > p.shape[-1] else self.iterate(x)
+            p.mul_(1 - RATE * DECAY).add_(x, alpha=-RATE * update_scale(p.shape))
+
+
+def _stock_muon(params: Sequence[Any]) -> Any:
+    matrices = []
+    for param in params:  # it takes only 2-D parameters
+        shape = -1, *param.shape[-2:]
+        for matrix, grad in zip(param.view(shape), param.grad.view(shape)):
+            matrix.grad = grad
+            matrices.append(matrix)
+    return torch.optim.Muon(matrices, RATE, adjust_lr_fn="match_rms_adamw")
+
+
+PEERS: dict[str, Callable[[Any], Any]] = {
+    "torch float32": partial(TorchMuon, iterate=standard_form, dtype=torch.float32),
+    "torch gram float32": partial(TorchMuon, iterate=gram_form, dtype=torch.float32),
+    "torch gram bfloat16": partial(TorchMuon, iterate=gram_form, dtype=torch.bfloat16),
+    "torch muon": _stock_muon,
+    "torch adamw": lambda params: torch.optim.AdamW(params, weight_decay=DECAY, fused=True),
+}
