@@ -9,15 +9,38 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 BLAS_KINDS = ("onednn", "openblas")
 
 
 def thread_count() -> int:
-    """The least of the process's affinity, its container's CPU quota and `OMP_NUM_THREADS`."""
-    limits = [len(os.sched_getaffinity(0)), *quotas()]
+    """This rank's share of its cores and its container's CPU quota, within `OMP_NUM_THREADS`."""
+    cores, ranks = os.sched_getaffinity(0), other_local_ranks()
+    rivals = sum(not cores.isdisjoint(theirs) for theirs in ranks)
+    shares = [len(cores) // (1 + rivals), *(quota // (1 + len(ranks)) for quota in quotas())]
+    limits = [max(share, 1) for share in shares]
     with suppress(ValueError):
         limits.append(int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]))
     return min(limit for limit in limits if limit > 0)
+
+
+def other_local_ranks() -> list[set[int]]:
+    """The cores that each other worker of this `msrun` job on this machine may use.
+
+    `msrun` tells a worker the size of the world, but not how many of them it has started here.
+    """
+    if os.environ.get("MS_ROLE") != "MS_WORKER":
+        return []
+    job = {name: os.environ.get(name) for name in ("MS_ROLE", "MS_SCHED_HOST", "MS_SCHED_PORT")}
+    # By device, since a worker's children, such as its data loaders, inherit its environment.
+    found: dict[str | None, set[int]] = {}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            theirs = process.environ()
+            if all(theirs.get(name) == value for name, value in job.items()):
+                found.setdefault(theirs.get("DEVICE_ID"), set(process.cpu_affinity()))
+    return [cores for device, cores in found.items() if device != os.environ.get("DEVICE_ID")]
 
 
 def quotas(root: Path = Path("/")) -> Iterator[int]:

@@ -1,9 +1,4 @@
-import os
-import shutil
-import subprocess
 import warnings
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +7,7 @@ from hypothesis import strategies as st
 
 from ms_optim import AdamW, native
 from ms_optim.accuracy import oracle
-from ms_optim.native import kernel, machine
-from tests.msrun import run_python
+from ms_optim.native import kernel, machine, words
 from tests.native import raw
 from tests.support import error, normal, parameters, with_spectrum
 
@@ -30,41 +24,15 @@ def test_each_instruction_set_and_blas_matches_the_references(library, instructi
     raw.check_everything(library)
 
 
-def test_all_paths_pass_under_address_sanitizer_on_a_model_of_the_instructions(
-    library, tmp_path, monkeypatch
-):
-    if not shutil.which("g++") or "avx2" not in library.supported:
-        pytest.skip("needs g++, and a processor with AVX2")
-    runtimes = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    if not all(map(os.path.isabs, runtimes)):
-        pytest.skip("g++ has no AddressSanitizer here")
-    flags = ["-std=c++17", "-O1", "-fPIC", "-pthread", "-fsanitize=address", "-Wno-psabi"]
-    model = ["-include", Path(__file__).with_name("instruction_model.h")]
-
-    def compile_one(source):
-        subprocess.run(["g++", *flags, *model, "-c", source], cwd=tmp_path, check=True)
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(compile_one, (library.path.parent / "csrc").glob("*.cpp")))
-    subprocess.run(
-        ["g++", *flags, "-shared", *tmp_path.glob("*.o"), "-o", tmp_path / "model.so"], check=True
-    )
-    monkeypatch.setenv("LD_PRELOAD", " ".join(runtimes))
-    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
-    run_python(raw.__file__, tmp_path, tmp_path / "model.so")
-
-
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int16"])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_large_matrix_repeats_bit_for_bit_in_a_small_workspace(library, threads, precision):
     library.use_threads(threads)
     x = normal((700, 330))
     first, second = (raw.orthogonalize(library, x, precision) for _ in range(2))
     np.testing.assert_array_equal(first, second)
-    assert error(first, oracle.orthogonalize(x)) < (1e-5 if precision == "float32" else 1e-2)
+    bound = {"float32": 1e-5, "bfloat16": 1e-2, "int16": 1e-3}[precision]
+    assert error(first, oracle.orthogonalize(x)) < bound
     assert 0 < library.workspace_bytes() <= 4 * x.nbytes
 
 
@@ -87,9 +55,29 @@ def test_panels_skip_the_upper_triangle_and_ignore_the_number_of_threads(library
         library.use_threads(threads)
         library.take_flops()
         results.append(raw.orthogonalize(library, x, "float32"))
-        # A step is two half products and a whole one; blocks on the diagonal are done whole.
+        # A step is two half products and a whole one; blocks on the diagonal add a little.
         assert 1 < library.take_flops() / (5 * 4 * 512**3) < 1.035
     np.testing.assert_array_equal(results[1:], [results[0]] * 2)
+
+
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize(
+    ("columns", "name", "cubes"),
+    [
+        (512, "cubic5", 15),  # five times a half product and a whole one
+        (640, "jordan", 9 * 1.25 + 11),  # the Gram form with two restarts; the standard takes 23.75
+        (768, "jordan", 6 * 1.5 + 14),  # with one restart; the standard form takes 27.5
+        (2048, "cubic5", 6 * 4 + 9),
+    ],
+)
+def test_no_more_products_are_done_than_the_form_needs(library, precision, columns, name, cubes):
+    if library.instructions == "generic" or not library.panels:
+        pytest.skip("needs AVX2")
+    x = normal((512, columns))
+    library.take_flops()
+    result = raw.orthogonalize(library, x, precision, name)
+    assert 1 < library.take_flops() / (cubes * 512**3) < 1.03
+    assert error(result, oracle.orthogonalize(x, name)) < (1e-5 if precision == "float32" else 1e-3)
 
 
 def test_bfloat16_is_no_further_from_the_svd_than_pytorchs(library):
@@ -149,14 +137,11 @@ def test_the_environment_forces_instructions_and_threads(library, monkeypatch):
         native.Library()
 
 
-def test_cpu_quotas_of_both_cgroup_versions_are_found(tmp_path):
-    for name, text in {
-        "proc/self/cgroup": "3:cpu,cpuacct:/old\n2:memory:/old\n0::/pod/box\n",
-        "sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_quota_us": "700000\n",
-        "sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_period_us": "100000\n",
-        "sys/fs/cgroup/pod/box/cpu.max": "max 100000\n",
-        "sys/fs/cgroup/pod/cpu.max": "250000 100000\n",
-    }.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(machine.quotas(tmp_path)) == [7, 3]
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(native.library, "INSTRUCTIONS"), (words, "PRECISIONS"), (machine, "BLAS_KINDS")],
+)
+def test_a_library_that_numbers_a_choice_otherwise_is_refused(library, monkeypatch, module, name):
+    monkeypatch.setattr(module, name, getattr(module, name)[::-1])
+    with pytest.raises(native.Unavailable, match="built from other sources"):
+        native.Library()

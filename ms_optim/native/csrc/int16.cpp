@@ -219,9 +219,7 @@ class Quantized final : public Operands {
         multiply_panels({left.panel(pass, i), right.panel(pass, j), k.size(), pass > 0, on_diagonal,
                          block, ahead});
         quarters += k.size() * (on_diagonal ? 3 : 4);
-        if (!last) return;
-        if (on_diagonal) mirror_quarter(block, kSide);
-        finish(i, j, block);
+        if (last) finish(i, j, block);
       });
     }
     count_work(2 * quarters * kBlock * kSide / 4);
@@ -325,6 +323,7 @@ class Quantized final : public Operands {
     if (sums.lower) {
       sums.for_blocks([&](Size i, Size j, float* block) {
         if (i != j) return transpose_block(block, sums.at(j, i));
+        mirror_quarter(block, kSide);
         for (Size row = 0; row < kSide; ++row) {
           const Size place = i * kSide + row;
           to.diagonal[place] = std::exchange(block[row * (kSide + 1)], 0) + added(place);

@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from ms_optim import native
+from ms_optim.accuracy import oracle
+from ms_optim.native import words
+from tests.native import raw
+from tests.support import error, normal, with_spectrum
+
+# Those with an int16 kernel of their own.
+KERNELS = native.INSTRUCTIONS[: native.INSTRUCTIONS.index("avx512_vnni") + 1]
+ONE_STEP = [(1.5, -0.5, 0.0)]
+
+
+@pytest.fixture(params=KERNELS)
+def each_kernel(request, library):
+    if request.param not in library.supported:
+        pytest.skip(f"this processor lacks {request.param}")
+    library.use_instructions(request.param)
+    return library
+
+
+def hard_inputs(shape):
+    spike = np.zeros(shape, np.float32)
+    spike[3, 5] = 1
+    uneven = np.geomspace(1, 1e-6, shape[0], dtype=np.float32)[:, None]
+    yield "equal entries", np.ones(shape, np.float32)
+    yield "nearly equal entries", 1 + normal(shape) / 100
+    yield "one spike", spike
+    yield "a spike in noise", spike + normal(shape) / 10_000
+    yield "uneven rows", uneven * normal(shape)
+    for rank in (1, 2, 3):
+        yield f"rank {rank}", with_spectrum(*shape, [1.0] * rank)
+
+
+@pytest.mark.parametrize("shape", [(96, 300), (270, 62), (128, 128)])
+def test_hard_inputs_stay_near_the_svd_at_every_scale(each_kernel, shape):
+    for name, x in hard_inputs(shape):
+        exact = oracle.orthogonalize(x)
+        for scale in (1e-30, 1, 1e30):
+            result = raw.orthogonalize(each_kernel, x * np.float32(scale), "int16")
+            assert error(result, exact) < 1e-2, (name, scale)
+
+
+def test_it_rounds_and_has_under_half_the_error_of_pytorchs_muon(library):
+    torch = pytest.importorskip("torch")
+    spectra = np.arange(1, 65) ** -1.0, [1.0] * 4
+    for x in (normal((64, 192)), *(with_spectrum(64, 192, values) for values in spectra)):
+        weight = torch.zeros(x.shape)
+        weight.grad = torch.tensor(x)
+        torch.optim.Muon([weight], lr=1.0).step()
+        exact = oracle.orthogonalize(x)
+        ours = error(raw.orthogonalize(library, x, "int16"), exact)
+        assert 5e-5 < ours < error(-weight.numpy(), exact) / 2
+
+
+@settings(max_examples=60)
+@given(
+    length=st.integers(1, 512),
+    ratio=st.sampled_from([1.0, 0.999, 0.9, 0.5, 1e-10]),
+    exponent=st.integers(-30, 30),
+    tall=st.booleans(),
+)
+@example(length=256, ratio=1.0, exponent=0, tall=False)
+@example(length=2, ratio=1.0, exponent=0, tall=True)
+def test_no_sum_overflows(each_kernel, length, ratio, exponent, tall):
+    """Parallel rows make every sum as large as Cauchy–Schwarz allows, and equal entries all round
+    the same way. The last row's squares underflow. An overflow would flip a sum's sign."""
+    row = np.where(np.arange(512) < length, ratio ** np.arange(512.0), 0)
+    x = np.outer([1, -1] * 31 + [1e-22, 1e-22], row * 10.0**exponent).astype(np.float32)
+    x = x.T.copy() if tall else x
+    result = np.empty_like(x)
+    plan = words.encode(words.iteration("int16", [(*ONE_STEP[0], True)]))
+    each_kernel.call_on_arrays("mso_orthogonalize", plan, x, result)
+    assert error(result, oracle.orthogonalize(x, ONE_STEP)) < 1e-3
+
+
+@given(st.integers(1, 420), st.integers(1, 420), st.sampled_from(KERNELS[1:]))
+def test_any_shape_matches_the_svd_with_the_same_bits_on_any_threads(library, rows, columns, isa):
+    library.use_instructions(isa if isa in library.supported else "generic")
+    x, results = normal((rows, columns)), []
+    for threads in (1, 3):
+        library.use_threads(threads)
+        raw.orthogonalize(library, np.full((430, 430), np.nan, np.float32), "int16")  # stale memory
+        results.append(raw.orthogonalize(library, x, "int16"))
+    assert error(results[0], oracle.orthogonalize(x)) < 1e-3
+    if error(results[0], raw.orthogonalize(library, x, "float32")) > 2e-5:  # not left to the BLAS
+        np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_spoils_the_whole_result(each_kernel, value):
+    x = normal((64, 192))
+    x[7, 7] = value
+    assert np.isnan(raw.orthogonalize(each_kernel, x, "int16")).all()
+
+
+@pytest.mark.parametrize("precision", ["int16", "bfloat16", "mindformers"])
+def test_cubic5_keeps_the_sign_of_a_matrix_of_rank_one(library, precision):
+    for columns in range(64, 320, 16):
+        for value in (1.0, 1.3, 1.7):
+            x = np.full((64, columns), value, np.float32)
+            result = raw.orthogonalize(library, x, precision, "cubic5")
+            assert 0.7 < result.sum() / np.sqrt(x.size) < 1.35, (columns, value)
