@@ -17,6 +17,7 @@ _MODULES = {
         *("MaxLogits", "ModelLayout", "MuonModel", "Shard"),
     ),
     "offload": ("Offload",),
+    "tensors": ("overwrite",),
     "schedules": (
         *("OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR", "WarmupStableDecayLR"),
         *("ConstantLR", "CosineAnnealingLR", "ExponentialLR", "LinearLR", "MultiStepLR", "StepLR"),
@@ -30,6 +31,7 @@ _MODULES = {
         *("Hook", "Trainer", "TrainerStages", "build_trainer", "BestCheckpointHook"),
         *("CheckpointHook", "EarlyStopHook", "EvaluationHook", "JsonLoggerHook", "LrSchedulerHook"),
         *("MixedPrecisionHook", "OptimizerHook", "ProgressHook", "TensorBoardHook"),
+        *("LayerStatsHook", "MovingAverageHook"),
         "ReduceLROnPlateau",
     ),
 }

@@ -15,22 +15,21 @@ class Graph(nn.Cell):
     # takes longer than the rest of the call's Python. Only the outermost one's is read.
     compile_phase = ""
 
-    def __call__(self, *inputs: Any) -> Any:
-        if self.compile_cache:
-            return super().__call__(*inputs)
-        # In PyNative mode `compile` is never called, but a method under `ms.jit` is compiled.
-        with differentiable_dicts():
-            return super().__call__(*inputs)
-
     def compile(self, *inputs: Any) -> None:
         with differentiable_dicts():
             super().compile(*inputs)
+
+    def parameters_dict(self, recurse: bool = True) -> Any:
+        # MindSpore holds on to this dict from a compile until the next one of any Cell.
+        self.__dict__["handed_over"] = parameters = super().parameters_dict(recurse)
+        return parameters
 
     def discard(self) -> None:
         """Let go of the Cells inside, and of what the compiled operators hold.
 
         That can be gigabytes, and MindSpore keeps a Cell that it has compiled for good.
         """
+        vars(self).get("handed_over", {}).clear()
         for name in list(self._cells):
             delattr(self, name)
         if not self.compile_cache:
@@ -41,5 +40,6 @@ class Graph(nn.Cell):
             without="the memory of a graph that is replaced is not freed",
         )
         if executor is not None:
-            executor.del_net_res(self, self.compile_cache)
+            # Given the Cell too, it would have others that take the same inputs compiled again.
+            executor.del_net_res(None, self.compile_cache)
             self.compile_cache.clear()

@@ -39,7 +39,7 @@ class Settings(nn.Cell):
 
     def _add(self, values: Sequence[Any]) -> tuple[int, ...]:
         keys = [float(value.asnumpy()) if isinstance(value, Tensor) else value for value in values]
-        places = {None: -1}
+        places: dict[Any, int] = {None: -1}
         for key, value in zip(keys, values):
             if key not in places:
                 places[key] = self._first_other + len(self.others)

@@ -172,6 +172,7 @@ _ELEMENTWISE = _by_name(
         "Sin": np.sin,
         "Tanh": np.tanh,
         "TanhGrad": lambda y, dy: dy * (1 - y * y),
+        "SqrtGrad": lambda y, dy: dy / (2 * y),
         "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
         "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
         "ReLU": lambda x: np.maximum(x, 0),

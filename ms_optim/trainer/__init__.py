@@ -4,8 +4,13 @@ from .building import build_trainer
 from .hook import Hook, TrainerStages
 from .hooks.checkpoints import BestCheckpointHook, CheckpointHook
 from .hooks.evaluation import EarlyStopHook, EvaluationHook
-from .hooks.loggers import JsonLoggerHook, ProgressHook, TensorBoardHook
-from .hooks.optimization import LrSchedulerHook, MixedPrecisionHook, OptimizerHook
+from .hooks.loggers import JsonLoggerHook, LayerStatsHook, ProgressHook, TensorBoardHook
+from .hooks.optimization import (
+    LrSchedulerHook,
+    MixedPrecisionHook,
+    MovingAverageHook,
+    OptimizerHook,
+)
 from .hooks.plateau import ReduceLROnPlateau
 from .loop import Trainer
 
@@ -16,8 +21,10 @@ __all__ = [
     "EvaluationHook",
     "Hook",
     "JsonLoggerHook",
+    "LayerStatsHook",
     "LrSchedulerHook",
     "MixedPrecisionHook",
+    "MovingAverageHook",
     "OptimizerHook",
     "ProgressHook",
     "ReduceLROnPlateau",

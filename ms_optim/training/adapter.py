@@ -82,8 +82,8 @@ class StockAdapter(Adapter):
         self.native = choose_backend("auto") == "native"
         self.kind = f"nn.{type(self.cell).__name__}"
         for schedule in self.rates.schedules():
-            if getattr(schedule, "momentum_schedule", None) is not None:
-                self.cycle_momentum(schedule.momentum_schedule)
+            if (momentum := getattr(schedule, "momentum_schedule", None)) is not None:
+                self.cycle_momentum(momentum)
                 break
 
     def state(self) -> list[tuple[Parameter, ShardLayout | None]]:

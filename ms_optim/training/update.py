@@ -1,5 +1,7 @@
 """The second half of a step: reduce, unscale, test, clip, and update or skip."""
 
+from typing import Any
+
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
@@ -66,7 +68,7 @@ class Update(nn.Cell):
         if self.average is not None:
             means = self.average(grads + (ops.stack((loss, loss if weight is None else weight)),))
             grads, loss, weight = means[:-1], means[-1][0], means[-1][1]
-        count = weight if self.micro_batches is None else self.micro_batches
+        count: Any = weight if self.micro_batches is None else self.micro_batches
         ops.assign(self.mean_loss, loss / count if self.unscales else loss)
         norm = self.two_norm(grads)
         finite = ops.isfinite(norm)

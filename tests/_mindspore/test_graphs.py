@@ -1,0 +1,75 @@
+import gc
+import threading
+import weakref
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import Parameter, Tensor, nn
+
+from ms_optim import AdamW, TrainStep
+from ms_optim._mindspore import casts, dicts
+from tests.training.nets import Linear, grads
+
+
+class Keyed(Linear):
+    def construct(self, x, y):
+        return dict(loss=(self.w * x).sum() + (self.b * y).sum())  # noqa: C408
+
+
+def test_gradients_flow_through_a_call_of_dict_in_every_compile():
+    net = Keyed()
+    step = TrainStep(net, nn.SGD(net.trainable_params(), 1.0))
+    step(*grads(2, 3))
+    step(*(np.float32(1),) * 2)
+    assert net.b.asnumpy().tolist() == [-3, -3]
+
+
+def test_only_the_thread_that_compiles_sees_the_parser_changed():
+    def interprets_dict():
+        seen.append(parser.Parser.is_unsupported_python_builtin_type(dict))
+
+    (parser, _), seen = dicts._parser(), []
+    with dicts.differentiable_dicts():
+        interprets_dict()
+        (other := threading.Thread(target=interprets_dict)).start()
+        other.join()
+    interprets_dict()
+    assert seen == [False, True, True]
+
+
+def test_a_dropped_step_lets_go_of_its_optimizer_and_has_no_other_compiled_again():
+    dropped, kept = (TrainStep(net, AdamW(net.trainable_params())) for net in (Linear(), Linear()))
+    dropped(*grads(1, 1))
+    kept(*grads(1, 1))
+    optimizer = weakref.ref(dropped.optimizer)
+    del dropped
+    for _ in range(2):
+        gc.collect()
+    assert optimizer() is None
+    kept(*grads(1, 1))
+    assert [len(cell.compile_cache) for cell in kept.compiled] == [1]
+
+
+def test_casts_last_for_their_block_and_are_lost_with_a_warning(monkeypatch):
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    layer, x = nn.Dense(2, 2), Tensor(np.ones((1, 2), np.float32))
+    with casts.Casts([(layer, "fp16")], [layer], lambda *args: (args[-1],) * 2).applied():
+        assert [y.dtype for y in layer(x)] == [ms.float16] * 2
+    assert layer(x).dtype == ms.float32
+    monkeypatch.delattr("mindspore._c_expression.MixedPrecisionType")
+    with pytest.warns(UserWarning, match="amp computes in float32"):
+        lost = casts.Casts([(layer, "fp16")], [], print)
+    with lost.applied():
+        assert layer(x).dtype == ms.float32
+
+
+def test_the_stock_parallel_optimizer_leaves_ours_alone():
+    weights = [Parameter(np.ones(2, np.float32), "w")]
+    ms.set_auto_parallel_context(enable_parallel_optimizer=True)
+    try:
+        with pytest.raises(RuntimeError, match="parallel optimizer"):
+            nn.SGD(weights)
+        assert not AdamW(weights).use_parallel
+    finally:
+        ms.reset_auto_parallel_context()

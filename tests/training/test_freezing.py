@@ -1,0 +1,79 @@
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import nn
+
+import ms_optim
+from ms_optim import AdamW, Trainer, TrainStep
+from tests.support import array
+from tests.training.nets import Linear, Mlp, batch, grads
+
+
+def step_of(net):
+    return TrainStep(net, AdamW(net.trainable_params(), 0.1, weight_decay=0.5))
+
+
+def statistics_move(step, norm):
+    before = array(norm.moving_mean)
+    step(*batch(step.global_steps))
+    return bool((array(norm.moving_mean) != before).any())
+
+
+def test_a_layer_frozen_on_a_fresh_model_stays_so_through_a_run(tmp_path):
+    net = Mlp()
+    net.norm.set_train(False)
+    options = {"max_epochs": 2, "work_dir": tmp_path, "eval_dataset": [batch(1)]}
+    trainer = Trainer(net, AdamW(net.trainable_params()), [batch(0)], **options)
+    trainer.evaluate()
+    trainer.fit()
+    assert not array(net.norm.moving_mean).any()
+    assert net.first.training
+
+
+def test_a_compiled_step_follows_a_layer_that_is_frozen_in_mid_run():
+    net = Mlp()
+    step = step_of(net)
+    assert statistics_move(step, net.norm)
+    net.norm.set_train(False)
+    assert not statistics_move(step, net.norm)
+    net.set_train(False)  # as for an evaluation
+    assert not statistics_move(step, net.norm)
+    net.set_train(True)
+    assert statistics_move(step, net.norm)
+
+
+def test_a_model_that_was_evaluated_is_not_taken_for_a_frozen_one():
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    model = nn.SequentialCell(nn.Dense(4, 2), nn.BatchNorm1d(2))
+    step = step_of(nn.WithLossCell(model, nn.MSELoss()))
+    for _ in range(2):
+        model.set_train(False)
+        assert statistics_move(step, model[1])
+
+
+def test_freeze_outlasts_any_set_train_until_unfreeze():
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    net = Mlp()
+    step = step_of(net)
+    ms_optim.freeze(net.norm)
+    for mode in (False, True):
+        net.set_train(mode)
+        assert not statistics_move(step, net.norm)
+    assert (array(net.norm.gamma) == 1).all()
+    ms_optim.unfreeze(net.norm)
+    assert statistics_move(step, net.norm)
+    assert (array(net.norm.gamma) != 1).all()
+    assert not net.norm.moving_mean.requires_grad
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_weight_frozen_in_mid_run_stays_and_leaves_the_norm(dtype):
+    net = Linear(dtype)
+    step, inputs = step_of(net), [x.astype(dtype) for x in grads(3, 1)]
+    step(*inputs)
+    net.w.requires_grad = False
+    before = [array(p) for p in (net.w, step.optimizer.masters[0], net.b)]
+    step(*inputs)
+    after = [array(p) for p in (net.w, step.optimizer.masters[0], net.b)]
+    assert [(old == new).all() for old, new in zip(before, after)] == [True, True, False]
+    assert step.grad_norm == pytest.approx(2**0.5)

@@ -1,0 +1,44 @@
+"""What `test_inputs.py` runs on each of two ranks."""
+
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn
+from mindspore.communication import get_rank, init
+
+from ms_optim import TrainStep
+from tests.support import array
+from tests.training.language import Bigram, sentences, whole_batch
+from tests.training.nets import Mlp, batch
+
+
+def weighted():
+    net = Bigram()
+    step = TrainStep(net, nn.SGD(net.trainable_params(), 1.0), weight_key="tokens")
+    step.set_inputs(*(ms.Tensor(shape=[None, None], dtype=t) for t in (ms.int32, ms.float32)))
+    for batches in ([sentences(9, 7, seed=1), sentences(2)], [sentences(0), sentences(3, seed=2)]):
+        net.gain.set_data(ms.Tensor(np.ones(16, np.float32)))
+        before = array(net.table)
+        loss, gradient = whole_batch(before, batches)
+        step(*batches[get_rank()])
+        np.testing.assert_allclose(before - array(net.table), gradient, atol=1e-6)
+        np.testing.assert_allclose(step.mean_loss, loss, rtol=1e-6)
+
+
+def frozen():
+    net = Mlp(seed=get_rank(), norm=False)
+    net.first.weight.requires_grad = False
+    step = TrainStep(net, nn.SGD(net.trainable_params()))
+    step(*batch(get_rank()))
+    np.testing.assert_array_equal(array(net.first.weight), array(Mlp(seed=0).first.weight))
+    losses = ms.ops.AllGather()(step.loss.reshape(1)).asnumpy()
+    np.testing.assert_allclose(step.mean_loss, losses.mean(), rtol=1e-6)
+
+
+if __name__ == "__main__":
+    ms.set_context(mode=ms.GRAPH_MODE)
+    init()
+    weighted()
+    frozen()
+    Path(f"done{get_rank()}").touch()
