@@ -11,6 +11,7 @@ from .costs import Cost, cost
 from .operators import UnknownOperatorError
 from .program import Layout, Program
 from .ranks import Job, compile_ranks, on_ranks
+from .stand_in import StandIn
 from .step import Step
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Job",
     "Layout",
     "Program",
+    "StandIn",
     "Step",
     "UnknownOperatorError",
     "compile_ranks",

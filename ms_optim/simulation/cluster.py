@@ -48,7 +48,7 @@ class Cluster:
         for program, state, whole in zip(self.programs, self.state, by_rank, strict=True):
             shards = {name: program.shard(name, value) for name, value in whole.items()}
             interpreter = Interpreter(program.functions, shards)
-            running.append(interpreter.run(update_nodes(program), dict(state)))
+            running.append(interpreter.run(update_nodes(program), program.constants() | state))
         run_together(running)
 
     def call(self, inputs: Sequence[Sequence[Any]]) -> list[Any]:
@@ -59,7 +59,8 @@ class Cluster:
                 declared.store(value).copy() if isinstance(declared, TensorType) else value
                 for declared, value in zip(program.main.inputs.values(), given, strict=True)
             ]
-            running.append(Interpreter(program.functions, {}).call(program.main, arguments, state))
+            interpreter = Interpreter(program.functions, {})
+            running.append(interpreter.call(program.main, arguments, program.constants() | state))
         return run_together(running)
 
     def whole(self, name: str) -> np.ndarray:

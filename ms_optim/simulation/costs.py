@@ -9,7 +9,7 @@ from typing import Any
 from . import operators
 from .collectives import COLLECTIVES, received
 from .program import Node, Program, size
-from .update import MARK, update_nodes
+from .update import has_marks, update_branch, update_nodes
 
 _NO_WORK = {*operators.BOOKKEEPING, *operators.RESHAPES, "Constant", "Gradient"}
 _SLICE_VIEWS = {
@@ -46,18 +46,15 @@ class Cost:
 
 
 def cost(program: Program) -> Cost:
-    """Count the optimizer's part of a compiled `Step`, or all of any other program."""
-    marked = any(name.startswith(MARK) for name in program.parameters)
-    return count(program, update_nodes(program) if marked else program.main.nodes)
+    """Count the optimizer's part of a program.
 
-
-def count(program: Program, nodes: Sequence[Node]) -> Cost:
-    """Count some of a program's nodes, which must be free of branches."""
-    types: dict[str, Any] = dict(program.parameters)
-    constants: dict[str, Any] = {}
-    for graph in (program.main, *program.functions.values()):
+    That is the update of a `Step`, or the branch of another training step that holds the optimizer,
+    or else the whole of a program without branches.
+    """
+    nodes = update_nodes(program) if has_marks(program) else update_branch(program)
+    constants, types = program.constants(), dict[str, Any](program.parameters)
+    for graph in program.graphs:
         types |= graph.inputs | {node.name: node.type for node in graph.nodes}
-        constants |= {node.name: node.value for node in graph.nodes if node.kind == "Constant"}
     views = {n.name for n in nodes if n.kind in _NO_WORK or _contiguous(n, types, constants)}
     work = [node for node in nodes if node.name not in views]
     collectives = [node for node in work if node.kind in COLLECTIVES]

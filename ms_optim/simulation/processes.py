@@ -5,6 +5,7 @@ threads and cannot be forked. So a fork server imports MindSpore once. For each 
 leader, which imports what the function needs, and from which the ranks are forked.
 """
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -23,7 +24,7 @@ class RankTraceback(Exception):
 
 
 def in_processes(
-    function: Callable[[int], Result], ranks: Sequence[int], jobs: int
+    function: Callable[[int], Result], ranks: Sequence[int], jobs: int, preload: Sequence[str]
 ) -> list[Result]:
     """Return `function(rank)` for each rank, `jobs` at a time, or raise the first error."""
     context = multiprocessing.get_context("forkserver")
@@ -34,7 +35,7 @@ def in_processes(
         leader.start()
         theirs.close()
         try:
-            ours.send((function, ranks, jobs))
+            ours.send((function, ranks, jobs, preload))
             results = {}
             for _ in ranks:
                 rank, result, cause = ours.recv()
@@ -59,7 +60,9 @@ def _lead(parent: Connection, environment: dict[str, str], folder: str) -> None:
             os.dup2(log.fileno(), stream)
     sys.path[:] = map(os.path.abspath, sys.path)
     os.chdir(folder)
-    function, ranks, jobs = parent.recv()
+    function, ranks, jobs, preload = parent.recv()
+    for module in preload:
+        importlib.import_module(module)
     context, pending = multiprocessing.get_context("fork"), list(ranks)
     running: dict[Any, tuple[int, Any]] = {}
     try:

@@ -112,6 +112,14 @@ class Program:
     layouts: dict[str, Layout] = field(default_factory=dict)
     notes: Any = None
 
+    @property
+    def graphs(self) -> list[Graph]:
+        return [self.main, *self.functions.values()]
+
+    def constants(self) -> dict[str, Any]:
+        """Every constant by name. MindIR writes one once, in whichever graph uses it first."""
+        return {n.name: n.value for g in self.graphs for n in g.nodes if n.kind == "Constant"}
+
     def shard(self, name: str, whole: Any) -> np.ndarray:
         """The part of a whole parameter, or of its gradient, that this rank holds."""
         whole = np.asarray(whole)

@@ -37,6 +37,7 @@ def compile_ranks(
     ranks: Iterable[int] | None = None,
     *,
     jobs: int = 1,
+    preload: Sequence[str] = (),
     **context: Any,
 ) -> list[Program]:
     """Build and compile a job as each of `ranks`, by default all, of `world` Ascend devices.
@@ -45,9 +46,10 @@ def compile_ranks(
         build: Called in each rank's own process, where `get_rank()` and `create_group()` work and
             the device is named "Ascend". It must be a module's function, or a `partial` of one.
         jobs: How many ranks compile at once.
+        preload: Modules to import once, rather than in each rank.
         context: For `ms.set_auto_parallel_context`, such as `parallel_mode="semi_auto_parallel"`.
     """
-    return _each(partial(_compile, build, world, context), world, ranks, jobs)
+    return _each(partial(_compile, build, world, context), world, ranks, jobs, preload)
 
 
 def on_ranks(
@@ -56,19 +58,22 @@ def on_ranks(
     ranks: Iterable[int] | None = None,
     *,
     jobs: int = 1,
+    preload: Sequence[str] = (),
     **context: Any,
 ) -> list[Result]:
     """As `compile_ranks`, but compile nothing, and return what `function` gives on each rank."""
-    return _each(partial(_call, function, world, context), world, ranks, jobs)
+    return _each(partial(_call, function, world, context), world, ranks, jobs, preload)
 
 
-def _each(function: Callable[[int], Any], world: int, ranks: Any, jobs: int) -> list[Any]:
+def _each(
+    function: Callable[[int], Any], world: int, ranks: Any, jobs: int, preload: Sequence[str]
+) -> list[Any]:
     checks.integer("world", world)
     ranks = list(range(world) if ranks is None else ranks)
     for rank in ranks:
         if rank not in range(world):
             raise ValueError(f"rank {rank} is outside a world of {world}; use 0 to {world - 1}")
-    return in_processes(function, ranks, checks.integer("jobs", jobs))
+    return in_processes(function, ranks, checks.integer("jobs", jobs), preload)
 
 
 def _become(rank: int, world: int, context: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

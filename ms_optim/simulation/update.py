@@ -1,4 +1,4 @@
-"""Finding the optimizer's part of a compiled `Step`."""
+"""Finding the optimizer's part of a compiled training step."""
 
 from dataclasses import replace
 
@@ -7,6 +7,25 @@ from .operators import writes
 from .program import Node, Program
 
 MARK = "gradient_mark."  # with a parameter's name, the Parameter that multiplies its gradient
+
+
+def has_marks(program: Program) -> bool:
+    """Whether the program is that of a `Step`."""
+    return any(name.startswith(MARK) for name in program.parameters)
+
+
+def update_branch(program: Program) -> list[Node]:
+    """The nodes of the branch that a step takes when nothing has overflowed."""
+    if not program.functions:
+        return program.main.nodes
+    branches = [
+        graph.nodes
+        for graph in program.functions.values()
+        if any(writes(node.kind) and "optimizer" in node.scope for node in graph.nodes)
+    ]
+    if len(branches) != 1:
+        raise ValueError(f"the optimizer's writes lie in {len(branches)} branches, and not in one")
+    return branches[0]
 
 
 def update_nodes(program: Program) -> list[Node]:
