@@ -98,7 +98,7 @@ class _Scoped(nn.Cell):
     def __init__(self, method: Any, scope: str) -> None:
         super().__init__(auto_prefix=False)
         self.method = method
-        vars(self).update(in_scope(scope))
+        self.__dict__.update(in_scope(scope))
 
     def construct(self, *inputs: Any, **named: Any) -> Any:
         return self.method(*inputs, **named)
@@ -173,7 +173,7 @@ def _reader(number: int, file: ScratchFile) -> Any:
         file.grow(max(size - reserved, 0))
         reserved = max(reserved, size)
         read = _Transfer("mso_swap_in", (shape, dtype), number, file)
-        vars(read).update(in_scope(RECOMPUTE + "Default/swap"))
+        read.__dict__.update(in_scope(RECOMPUTE + "Default/swap"))
         return read
 
     return reader
