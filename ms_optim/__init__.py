@@ -11,7 +11,23 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "newton_schulz": ("orthogonalize",),
-    "optimizers": ("Adam", "AdamW", "Lamb", "Muon"),
+    "optimizers": (
+        "Adam",
+        "AdamW",
+        "Lamb",
+        "Lion",
+        "Muon",
+        "Optimizer",
+        "Rule",
+        "MatrixRule",
+        "AdamRule",
+        "AdamWRule",
+        "LambRule",
+        "LionRule",
+        "MuonRule",
+        "NorMuonRule",
+        "CautiousMuonRule",
+    ),
     "model": (
         *("Attention", "Experts", "Fused", "LatentAttention"),
         *("MaxLogits", "ModelLayout", "MuonModel", "Shard"),

@@ -1,9 +1,14 @@
 """Reading and setting tensors of any floating type."""
 
-import mindspore as ms
-from mindspore import Tensor
+from itertools import accumulate
+from typing import Any
 
+import mindspore as ms
+from mindspore import Parameter, Tensor, ops
+
+from ._mindspore.memory import no_grad
 from .offload.moments import InFile
+from .tuples import each
 
 
 def widen(value: Tensor) -> Tensor:
@@ -11,12 +16,42 @@ def widen(value: Tensor) -> Tensor:
     return value if value.dtype == ms.float32 else value.astype(ms.float32)
 
 
+def cast(dtype: Any, value: Tensor) -> Tensor:
+    """Graph code: the value in this type."""
+    return value if value.dtype == dtype else value.astype(dtype)
+
+
+def store(on_cpu: bool, target: Parameter, value: Tensor) -> Tensor:
+    """Graph code: round `value` to the type of `target`, and write it there."""
+    if on_cpu and target.dtype == ms.bfloat16:
+        return target.copy_(cast(ms.bfloat16, value))  # CPU has no Assign for bfloat16
+    return ops.assign(target, cast(target.dtype, value))
+
+
+def parts_of(x: Tensor, widths: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """Graph code: ranges of a matrix's columns, from the first on. Any after them are dropped."""
+    if widths == (x.shape[1],):
+        return (x,)
+    if widths == (widths[0],) * len(widths) and widths[0] * len(widths) == x.shape[1]:
+        return ops.Split(1, len(widths))(x)
+    return each(ops.partial(_columns, x), _starts(widths), widths)
+
+
+def _columns(x: Tensor, start: int, width: int) -> Tensor:
+    return ops.Slice()(x, (0, start), (x.shape[0], width))
+
+
+@ops.constexpr(reuse_result=False)
+def _starts(widths: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(accumulate(widths, initial=0))[:-1]
+
+
 def overwrite(target: Tensor, values: Tensor) -> None:
     """Set a tensor in place. After `set_data`, a compiled branch would keep the old memory."""
     if isinstance(target, InFile) or target.has_init:
         target.set_data(values)
     elif target.dtype == ms.bfloat16 or ms.get_context("device_target") != "CPU":
-        with ms._no_grad():
+        with no_grad():
             target.copy_(values)
     else:
         target.asnumpy()[...] = values.asnumpy()

@@ -7,17 +7,24 @@ from mindspore import ops
 each = ops.Map()
 
 
+class _Item(ops.Primitive):
+    def __call__(self, values: tuple[Any, ...], index: int) -> Any:
+        return values[index]
+
+
+# A function would be specialised anew, for the whole tuple, at every index.
+item = _Item("TupleGetItem")
+
+
 def pick(values: tuple[Any, ...], indices: tuple[int, ...]) -> tuple[Any, ...]:
     """The values at `indices`."""
-    if _is_everything(indices, len(values)):
-        return values
-    return each(ops.partial(_item, values), indices) if indices else ()
-
-
-def _item(values: tuple[Any, ...], index: int) -> Any:
-    return values[index]
+    if not indices:
+        return ()
+    if _is_consecutive(indices):
+        return values[indices[0] : indices[-1] + 1]
+    return each(ops.partial(item, values), indices)
 
 
 @ops.constexpr(reuse_result=False)
-def _is_everything(indices: tuple[int, ...], count: int) -> bool:
-    return indices == tuple(range(count))
+def _is_consecutive(indices: tuple[int, ...]) -> bool:
+    return indices[0] >= 0 and indices == tuple(range(indices[0], indices[0] + len(indices)))

@@ -1,164 +1,140 @@
-"""The native back end: the plan written as words, and one kernel that carries it out."""
+"""The native back end: one kernel that updates every parameter whose exact rule it has."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn
 
-from ..native import words
+from ..native import plan
 from ..native.kernel import Kernel
+from ..native.words import NONE
 from ..offload.moments import InFile
+from .hyperparameters import CYCLED_BETA2, replaced
 from .plan import Entry
 from .settings import Settings
-from .staged import Staged
 from .state import State
 
-_NO_MUON = (
-    (words.NONE, 0.0),
-    False,
-    False,
-    -1.0,
-    words.iteration("float32", [(1.0, 0.0, 0.0, True)]),
-)
 _CONSEQUENCE = "; the optimizer's state is now incomplete, so load the last checkpoint"
 
 
 class NativeUpdate(nn.Cell):
-    """`update(gradients, settings)` does one step.
+    """`update(gradients, settings)` does one step, and advances `global_step`.
 
-    The kernel takes the plan, the gradients, the settings and the `held` Parameters, in that order.
-    For a `staged` parameter it only advances the momentum, and returns the direction.
+    The kernel takes the plan, all gradients, the settings and the `held` Parameters, in that order.
+
+    Args:
+        whole: The entries that it updates.
+        advanced: Those whose offloaded momentum it only advances. It returns their directions.
+        momenta: The place in the settings of each scheduled momentum, by the parameter's index.
     """
 
     def __init__(
         self,
-        entries: Sequence[Entry],
-        params: Sequence[Parameter],
+        whole: Sequence[Entry],
+        advanced: Sequence[Entry],
         state: State,
         settings: Settings,
-        adam: Any,
-        muon: Any,
+        momenta: Mapping[int, int],
     ) -> None:
         super().__init__(auto_prefix=False)
-        matrices = [index for index, entry in enumerate(entries) if entry.rule == "muon"]
-        sharded = any(entries[index].layout.sharded for index in matrices)
-        staged = [
-            index
-            for index in matrices
-            if sharded or any(piece.runs is None for piece in entries[index].pieces)
-        ]
-        self.staged = None
-        if staged:
-            self.staged = Staged(staged, params, state, settings, entries, muon, "native")
         self.file, self.failure, status = state.file, None, None
         if state.file is not None:
             status = Parameter(Tensor([0], ms.int32), "offload_status", False)
             self.failure = f"cannot use the scratch file in {state.file.directory!r}{_CONSEQUENCE}"
-        writer = _Writer(entries, params, state, settings, staged)
-        self.plan = Tensor(writer.plan(status, adam, muon))
+        writer = _Writer(state, settings, momenta)
+        self.plan = Tensor(plan.encode(writer.fields(whole, advanced, status)))
         # Past Cell's registry, so that the status is not taken for state and saved.
         self.__dict__.update(status=status, held=ParameterTuple(writer.held))
-        outputs = [(tuple(params[index].shape), ms.float32) for index in staged]
+        outputs = [(entry.layout.local_shape, ms.float32) for entry in advanced]
         self.kernel = Kernel("mso_step", [*outputs, ((1,), ms.int32)], mutates=True)
 
-    def construct(self, grads: tuple[Tensor, ...], values: tuple[Tensor, ...]) -> Tensor:
+    def construct(self, grads: tuple[Tensor, ...], values: tuple[Tensor, ...]) -> Any:
         results = self.kernel(self.plan, *grads, *values, *self.held)
         if self.failure is not None:  # noqa: SIM102  (this test is static, and the next is not)
             if results[-1] != 0:
                 raise OSError(self.failure)
-        if self.staged is not None:
-            self.staged(results[:-1], values)
-        return results[-1]
+        return results
 
     def directly(self, grads: tuple[Tensor, ...], values: tuple[Tensor, ...]) -> Tensor:
-        """The same from Python, when nothing is staged."""
+        """The same from Python, when the kernel is the whole step."""
         return self.kernel(self.plan, *grads, *values, *self.held)[-1]
 
     def check_file(self) -> None:
-        assert self.file is not None
-        assert self.status is not None
-        if code := int(self.status.asnumpy()[0]):
+        if self.status is not None and (code := int(self.status.asnumpy()[0])):
             raise self.file.error(code, _CONSEQUENCE)
 
 
 class _Writer:
-    """Writes the words that `csrc/plan.cpp` reads, and collects the Parameters that they name."""
+    """Writes the fields that `csrc/plan.cpp` reads, and collects the Parameters that they name."""
 
-    def __init__(
-        self,
-        entries: Sequence[Entry],
-        params: Sequence[Parameter],
-        state: State,
-        settings: Settings,
-        staged: Sequence[int],
-    ) -> None:
-        self.entries, self.params, self.state, self.settings = entries, params, state, settings
-        self.first_setting = 1 + len(params)
+    def __init__(self, state: State, settings: Settings, momenta: Mapping[int, int]) -> None:
+        self.state, self.settings, self.momenta = state, settings, momenta
+        self.first_setting = 1 + len(state.weights)
         self.first_held = self.first_setting + settings.count
         self.held: list[Parameter] = []
-        # The outputs follow the held tensors, whose number is known only after a first pass.
-        self.outputs = dict.fromkeys(staged, words.NONE)
+        self.rules: dict[tuple[int, int], tuple[int, plan.Fields]] = {}
 
-    def plan(self, status: Parameter | None, adam: Any, muon: Any) -> Any:
-        self._words(status, adam, muon)
-        first_output = self.first_held + len(self.held)
-        self.outputs = {index: first_output + n for n, index in enumerate(self.outputs)}
-        return words.encode(*self._words(status, adam, muon))
+    def fields(self, whole: Sequence[Entry], advanced: Sequence[Entry], status: Any) -> plan.Fields:
+        counters = self._hold(self.settings.global_step), self._hold(status)
+        updates = [self._entry(entry, True) for entry in whole]
+        directions = [self._entry(entry, False) for entry in advanced]
+        for number, fields in enumerate(directions):  # the outputs follow the held tensors
+            fields["direction"] = self.first_held + len(self.held) + number
+        return {
+            "step": counters[0],
+            "first_step": self.settings.first_step,
+            "status": counters[1],
+            "descriptor": NONE if self.state.file is None else self.state.file.descriptor,
+            "rules": [fields for _, fields in self.rules.values()],
+            "entries": updates + directions,
+        }
 
-    def _words(self, status: Parameter | None, adam: Any, muon: Any) -> tuple[Any, ...]:
-        self.held = []
-        place = self.settings.momentum
-        cycled = words.NONE if place < 0 else self.first_setting + place
-        return (
-            self._hold(self.settings.global_step),
-            self.settings.first_step,
-            self._hold(status),
-            words.NONE if self.state.file is None else self.state.file.descriptor,
-            adam.words(cycled if muon is None else words.NONE),
-            _NO_MUON if muon is None else muon.words(cycled),
-            [self._entry(i, entry) for i, entry in enumerate(self.entries) if entry.rule != "none"],
-        )
+    def _entry(self, entry: Entry, whole: bool) -> plan.Fields:
+        index = entry.index
+        weight, master = self.state.weights[index], self.state.masters[index]
+        decay = self.first_setting + self.settings.decays[index] if entry.decays else NONE
+        return {
+            "rule": self._rule(entry),
+            "weight": self._hold(weight),
+            "gradient": 1 + index,
+            "rate": (self.first_setting + self.settings.rates[index], 0.0),
+            "decay": (decay, 0.0),
+            "master": self._hold(None if master is weight else master),
+            "moments": [self._moment(moment) for moment in self.state.moments[index]],
+            "direction": NONE,
+            "neurons": self._hold(self.state.rows.get(index) if whole else None),
+            "matrices": _matrices(entry) if whole and entry.needs_matrices else [],
+        }
 
-    def _entry(self, index: int, entry: Entry) -> tuple[Any, ...]:
-        weight, master = self.params[index], self.state.masters[index]
-        prefixes = (
-            ("muon_m", "", "") if entry.rule == "muon" else ("adam_m", "adam_v", "adam_max_v")
-        )
-        staged = index in self.outputs
-        return (
-            words.RULES.index("momentum" if staged else entry.rule),
-            self._hold(weight),
-            1 + index,
-            (self.first_setting + self.settings.rates[index], 0.0),
-            (self.first_setting + self.settings.decays[index], 0.0),
-            self._hold(None if master is weight else master),
-            *(self._moment(prefix, index) for prefix in prefixes),
-            self.outputs.get(index, words.NONE),
-            self._hold(None if staged else self.state.neurons.get(index)),
-            [] if staged else _matrices(entry),
-        )
+    def _rule(self, entry: Entry) -> int:
+        rule, place = entry.rule, self.momenta.get(entry.index)
+        key = id(rule), NONE if place is None else self.first_setting + place
+        if key not in self.rules:
+            if place is not None and hasattr(rule, "betas"):
+                rule = replaced(rule, betas=(0.0, CYCLED_BETA2))
+            self.rules[key] = len(self.rules), plan.rule_fields(rule, key[1])
+        return self.rules[key][0]
 
-    def _moment(self, prefix: str, index: int) -> tuple[int, int]:
-        moment = self.state.moments[prefix][index] if prefix in self.state.moments else None
+    def _moment(self, moment: Parameter) -> Any:
         if isinstance(moment, InFile):
-            return moment.start, words.NONE
-        return words.NONE, self._hold(moment)
+            return NONE, {"offset": moment.offset, "dtype": str(moment.dtype).lower()}
+        return self._hold(moment)
 
     def _hold(self, param: Parameter | None) -> int:
         if param is None:
-            return words.NONE
+            return NONE
         self.held.append(param)
         return self.first_held + len(self.held) - 1
 
 
 def _matrices(entry: Entry) -> list[tuple[Any, ...]]:
     matrices, start = [], 0
-    lead, width = entry.neurons
+    lead, width = entry.row_shape
     for piece in entry.pieces:
-        count, rows, columns = piece.batch
-        for number, runs in enumerate(piece.runs or ()):
-            first_neuron = start + number * (width if lead > 1 else rows)
-            matrices.append((rows, columns, piece.scale, list(runs), first_neuron))
+        count, rows, _ = piece.batch
+        for number, stored in enumerate(piece.stored or ()):
+            first_row = start + number * (width if lead > 1 else rows)
+            matrices.append((*stored[:2], piece.scale, list(stored.runs), first_row))
         start += count * rows // lead
     return matrices

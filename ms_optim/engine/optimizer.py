@@ -1,104 +1,151 @@
-"""What all our optimizers share: groups, schedules, state, and the way to a back end."""
+"""The optimizer that carries any rule out. It plans when it is built, and then only follows."""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, ParameterTuple, Tensor, ops
+from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from ..model.routing import MAX_LOGITS
+from .. import checks
+from ..model.protocol import MuonModel, check_model
+from ..model.routing import MAX_LOGITS, Route, route_network
 from ..native.kernel import choose_backend
 from ..offload import Offload
 from ..parallel import ShardLayout
-from ..tables import table
+from ..parallel.agreement import compare
 from ..tensors import overwrite
 from ..tuples import each
-from . import arguments
-from .graph_update import GraphUpdate
+from . import arguments, hyperparameters, planner
 from .groups import GroupedOptimizer
-from .native_update import NativeUpdate
-from .plan import Entry
-from .state import State, StateSlot
+from .plan import Choice, Entry
+from .replicas import plan_broadcasts
+from .rule import Rule, check_rule
+from .state import State, StateSlot, Storage, choose_dtype
+from .state_dict import load_state_dict
+from .summary import summarize
+from .update import Update
 
 _check_in_graph = ops.constexpr(arguments.gradients, reuse_result=False, check=False)
 
 
-class PlannedOptimizer(GroupedOptimizer):
-    """A subclass checks its own options, and then calls `_build` with its plan and rules.
+class Optimizer(GroupedOptimizer):
+    """Updates parameters by a `Rule`.
+
+    Args:
+        params: A network, its Parameters, or groups of them. A group has the key `params`, and any
+            of `lr`, `lr_scale`, `weight_decay`, `betas`, `momentum`, `eps`, `rule` and `name`.
+        learning_rate: A number, a list with one rate per step, or a `LearningRateSchedule`.
+        model: A `MuonModel`, which says how parameters are sharded and split.
+        backend: "auto", "native" or "graph".
+        offload: An `Offload`, to keep the moments in a file, or on an accelerator in host memory.
+        state_dtype: "float32", "bfloat16", or "parameter" for each parameter's own type.
+        shard_state: Data-parallel replicas divide the parameters' state and work among them.
+        bucket_size: The most elements that a rank exchanges or batches at once, unless one
+            parameter has more.
+        master_weights: Whether half-precision parameters are updated through float32 copies.
+        decay_norms_and_biases: False spares them from weight decay. Without a network, they are
+            the parameters with fewer than two dimensions.
 
     Attributes:
-        backend: "native" or "graph".
+        backend: "native" or "graph". On "native", a rule without a kernel runs in the graph.
         entries: The plan, one record per parameter.
         layouts: Each parameter's `ShardLayout`.
         masters: Each half-precision parameter's float32 copy, and each other parameter itself.
     """
 
-    _takes_use_muon = False
-    _prefixes: Mapping[str, str] = MappingProxyType({})
+    _group_keys: tuple[str, ...] = ("rule", *hyperparameters.KEYS)
+    _prefixes: Mapping[str, str] = MappingProxyType({})  # other names for some slots
 
     def __init__(
-        self, params: Any, learning_rate: Any, weight_decay: Any, backend: str, offload: Any
+        self,
+        params: Any,
+        rule: Rule,
+        learning_rate: Any = 1e-3,
+        weight_decay: Any = 0.0,
+        *,
+        model: MuonModel | None = None,
+        backend: str = "auto",
+        offload: Offload | None = None,
+        state_dtype: Any = "float32",
+        shard_state: bool = False,
+        bucket_size: int = 1 << 23,
+        master_weights: bool = True,
+        decay_norms_and_biases: bool = True,
     ) -> None:
-        keys = ("use_muon",) if self._takes_use_muon else ()
-        super().__init__(params, learning_rate, weight_decay, keys)
-        self._marked = {
-            id(p): o["use_muon"] for p, o in zip(self.parameters, self.rule_options) if o
-        }
+        routes = route_network(params) if isinstance(params, nn.Cell) else {}
+        listed = params.trainable_params() if isinstance(params, nn.Cell) else params
+        super().__init__(listed, learning_rate, weight_decay, self._group_keys)
+        check_rule(rule, self.parameters[0].name)
+        if model is not None:
+            check_model(model)
+        # Not as child Cells, whose parameters would count as state.
+        vars(self).update(model=model, _described=model, rule=rule)
         self.backend = choose_backend(backend)
-        if offload is not None and not isinstance(offload, Offload):
-            raise TypeError(f"offload must be an Offload, such as Offload('all'), not {offload!r}")
-        if offload is not None and self.backend != "native":
-            raise ValueError(
-                "offload (or swap) needs the native back end on CPU, but this optimizer runs on "
-                f"the graph back end on {ms.get_context('device_target')}"
-            )
-        self.offload = offload
-        self._names = tuple(param.name for param in self._parameters)
-        self._shapes = tuple(tuple(param.shape) for param in self._parameters)
+        self.offload = _checked_offload(offload, self.backend)
+        self.shard_state = checks.flag("shard_state", shard_state)
+        self.bucket_size = checks.integer("bucket_size", bucket_size)
+        masters = checks.flag("master_weights", master_weights)
+        storage = Storage(choose_dtype(state_dtype), masters, offload, self._prefixes)
+        self._names = tuple(param.name for param in self.parameters)
+        self._shapes = tuple(tuple(param.shape) for param in self.parameters)
         self._initialised = False
 
-    def _elementwise(self, rule: str) -> tuple[Entry, ...]:
-        """The plan of an optimizer that has one rule."""
-        return tuple(
-            Entry(name, "none", "a statistic", ShardLayout.whole(shape))
-            if MAX_LOGITS in name
-            else Entry(name, rule, "", ShardLayout.whole(shape))
-            for name, shape in zip(self._names, self._shapes)
+        lr_scales = self._plan(
+            routes, checks.flag("decay_norms_and_biases", decay_norms_and_biases)
         )
-
-    def _build(
-        self, entries: tuple[Entry, ...], adam: Any, muon: Any = None
-    ) -> Mapping[str, ParameterTuple]:
-        """Create the state and the update, and return the moments by their prefix."""
-        self.entries, self.layouts = entries, tuple(entry.layout for entry in entries)
-        self._rules = {"adam": adam, "muon": muon}
-        moments = {**({"muon_m": ("muon",)} if muon is not None else {}), **adam.moments}
-        neurons = muon is not None and muon.neuron_beta is not None
-        self._state = State(
-            self._parameters, entries, moments, neurons, self.offload, self._prefixes
-        )
+        self._state = State(self.parameters, self.entries, self._default_rules(), storage)
         self.masters = self._state.masters
-        self.neuron_v = ParameterTuple(self._state.neurons.values())
-        self._make_settings([1.0] * len(entries))
+        placeholders = [param for slot in self._state.by_slot.values() for param in slot]
+        kept = [*placeholders, *(slot.parameter for slot in self._state.slots)]
+        self.state_parameters = ParameterTuple({id(param): param for param in kept}.values())
+        self.clip: Any = None
+        self.broadcasts = plan_broadcasts(self.entries, self.parameters, self.bucket_size)
+        self._make_settings(lr_scales)
         self._settings_changed()
-        return self._state.moments
+
+    def _default_rules(self) -> tuple[Rule, ...]:
+        return (self.rule,)
+
+    def _choose(self, param: Parameter, route: Route | None, group: Mapping[str, Any]) -> Choice:
+        """The rule of a parameter whose group names none."""
+        return Choice(self.rule)
+
+    def _plan(self, routes: Mapping[int, Route], decays_all: bool) -> list[float]:
+        """Set `entries` and `layouts`, and return the factor for each parameter's rate."""
+        choices = []
+        for param, group in zip(self.parameters, self.rule_options):
+            if MAX_LOGITS in param.name:
+                choices.append(Choice(None, "a statistic"))
+            elif "rule" in group:
+                check_rule(group["rule"], param.name)
+                choices.append(Choice(group["rule"], "its group's rule"))
+            else:
+                choices.append(self._choose(param, routes.get(id(param)), group))
+        chosen = [choice.rule for choice in choices]
+        rules = hyperparameters.for_groups(chosen, self.rule_options, self._names, self.backend)
+        entries = []
+        for index, (param, choice, rule) in enumerate(zip(self.parameters, choices, rules)):
+            route, layout = routes.get(id(param)), ShardLayout.whole(param.shape)
+            decays = decays_all or not (route.norm_or_bias if route else len(param.shape) < 2)
+            facts = index, param.name, param.dtype, rule, choice.reason, layout
+            entries.append(Entry(*facts, route=route, decays=decays, cycles=choice.cycles))
+        self.entries = planner.complete(entries, self.parameters, self._described, self.shard_state)
+        self.layouts = tuple(entry.layout for entry in self.entries)
+        return [choice.lr_scale for choice in choices]
 
     def _settings_changed(self) -> None:
-        if self._rules["muon"] is None and self.settings.momentum >= 0:
-            self._rules["adam"].beta2 = 0.99  # as DeepSpeed does
-        kind = NativeUpdate if self.backend == "native" else GraphUpdate
-        plan = self.entries, self._parameters, self._state, self.settings
-        self.update = kind(*plan, **self._rules)
+        self.update = Update(self.entries, self._state, self.settings, self.bucket_size)
 
     def construct(self, *gradients: Any) -> Tensor:
         """Update the parameters, from their gradients as one tuple or as separate arguments."""
         grads = _unpack(gradients)
         _check_in_graph(self._names, self._shapes, each(_describe, grads))
-        return self.finish(self.update(grads, self.settings()))
-
-    def finish(self, done: Tensor) -> Tensor:
-        """Graph code: whatever follows the update."""
+        done = self.update(grads, self.settings())
+        if self.clip is not None:
+            done = ops.depend(done, self.clip())
+        for broadcast in self.broadcasts:
+            done = broadcast(done)
         return done
 
     def __call__(self, *args: Any, gradients: Any = None) -> Tensor:
@@ -107,55 +154,74 @@ class PlannedOptimizer(GroupedOptimizer):
         if not self._initialised:
             self.init_parameters_data()
             self._initialised = True
-        if type(self).construct is not PlannedOptimizer.construct:
+        if type(self).construct is not Optimizer.construct:
             done = super().__call__(grads)
-        elif self._needs_no_graph():
-            done = self.update.directly(grads, self.settings.directly())
+        elif self.update.is_one_kernel and self.clip is None and not self.broadcasts:
+            done = self.update.native.directly(grads, self.settings.directly())
         else:
             done = super().__call__(*grads)  # one long tuple would cost more than linear time
         self.check_offload()
         return done
 
-    def _needs_no_graph(self) -> bool:
-        """Whether the whole step is one kernel, for which starting a graph is only overhead."""
-        return self.backend == "native" and self.update.staged is None
+    @property
+    def rule_names(self) -> dict[str, str]:
+        """The name of each updated parameter's rule, by the parameter's name."""
+        return {entry.name: entry.rule_name for entry in self.entries if entry.rule is not None}
+
+    @property
+    def owners(self) -> dict[str, int]:
+        """Where ranks share the work, the one that does each parameter's, by its name."""
+        kept = {entry.name: entry.keepers[0] for entry in self.entries if entry.keepers}
+        return {**kept, **self.update.owners}
+
+    def state_of(self, slot: str) -> ParameterTuple:
+        """One slot of the optimizer's own rules, with placeholders where it is not used."""
+        return self._state.by_slot[checks.choice("slot", slot, self._state.by_slot)]
+
+    def state_slots(self) -> Sequence[StateSlot]:
+        """The moments, masters and row state that this rank keeps."""
+        return tuple(self._state.slots)
+
+    def state_names(self) -> Sequence[str]:
+        """The names of the state of all ranks. With `shard_state`, each keeps only some."""
+        return self._state.names
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
+        """Load what `state_dict` gave, in place. If it does not fit, nothing changes."""
+        result = load_state_dict(self, state_dict, strict)
+        self.state_was_replaced()
+        return result
+
+    def check_ranks_agree(self) -> None:
+        """Raise on every rank if they differ in `shard_state`. All must call this together."""
+        keepers = {e.name: {"kept by": list(e.keepers)} for e in self.entries if e.keepers}
+        compare(lambda: {"shard_state": self.shard_state, **keepers})
 
     def check_offload(self) -> None:
         """Raise OSError if reading or writing the offloaded state has failed."""
         if self._state.file is not None:
-            self.update.check_file()
-
-    def state_slots(self) -> Sequence[StateSlot]:
-        """The moments, masters and NorMuon state that are in use."""
-        return tuple(self._state.slots)
+            self.update.native.check_file()
 
     def state_was_replaced(self) -> None:
         """Say that all state has been loaded anew, so that steps may go on after a file failed."""
         if self._state.file is not None:
-            overwrite(self.update.status, Tensor([0], ms.int32))
+            overwrite(self.update.native.status, Tensor([0], ms.int32))
 
     def summary(self) -> str:
-        """A table of what each parameter gets, and why."""
-        own = type(self).__name__
-        titles = {"muon": "Muon", "none": "no update"}
-        if self._rules["muon"] is not None:
-            own = "AdamW"
-        rows = [
-            (
-                entry.name,
-                _shape(entry.layout.whole_shape),
-                titles.get(entry.rule, own),
-                ", ".join(_shape(piece.shape) for piece in entry.pieces),
-                f"TP {entry.layout.tp}, OP {entry.layout.op}" if entry.layout.sharded else "",
-                entry.reason,
-            )
-            for entry in self.entries
-        ]
-        return table(("parameter", "shape", "rule", "pieces", "shards", "why"), rows)
+        """A table of what each parameter gets, what runs it, and why."""
+        return summarize(self.entries, self.settings, self.update.runs_on, self.owners)
 
 
-def _shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+def _checked_offload(offload: Any, backend: str) -> Offload | None:
+    if offload is not None and not isinstance(offload, Offload):
+        raise TypeError(f"offload must be an Offload, such as Offload('all'), not {offload!r}")
+    device = ms.get_context("device_target")
+    if offload is not None and device != "Ascend" and backend != "native":
+        raise ValueError(
+            "offload (or swap) needs an Ascend, or the native back end on CPU, but this optimizer "
+            f"runs on the graph back end on {device}"
+        )
+    return offload
 
 
 def _unpack(gradients: tuple[Any, ...]) -> tuple[Any, ...]:

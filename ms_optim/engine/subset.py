@@ -1,48 +1,151 @@
-"""The parameters that one rule updates in stock operators, and their float32 masters."""
+"""Carrying rules out in stock operators, on some of the parameters."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore import Parameter, Tensor, ops
 
+from ..parallel import on_cpu
+from ..tensors import cast, store, widen
+from ..tuples import each, pick
+from .plan import Entry
+from .rule import Tensors
 from .settings import Settings
 from .state import State
 
 
-class Subset(nn.Cell):
-    """Holds what belongs to the parameters at `indices`, in tuples to map over."""
+@ms.jit_class
+class Subset:
+    """Holds what belongs to these entries, in tuples to map over.
 
-    def __init__(
-        self, indices: Sequence[int], params: Sequence[Parameter], state: State, settings: Settings
-    ) -> None:
-        super().__init__(auto_prefix=False)
-        self.indices = tuple(indices)
-        self.weights, self.masters = self.among(params), self.among(state.masters)
-        self.rates = tuple(settings.rates[index] for index in indices)
-        self.decays = tuple(settings.decays[index] for index in indices)
-        self.momentum = settings.momentum
+    `values` is the result of the settings, with a zero after it for what gets no decay.
+    """
 
-    def among(self, params: Any) -> ParameterTuple:
-        return ParameterTuple(params[index] for index in self.indices)
+    def __init__(self, entries: Sequence[Entry], state: State, settings: Settings) -> None:
+        self.indices = tuple(entry.index for entry in entries)
+        self.on_cpu, self.rules = on_cpu(), tuple(entry.rule for entry in entries)
+        self.labels = tuple(f"{entry.name}: the rule {entry.rule_name}" for entry in entries)
+        self.weights = tuple(state.weights[index] for index in self.indices)
+        self.masters = tuple(state.masters[index] for index in self.indices)
+        self.mastered = tuple(a is not b for a, b in zip(self.weights, self.masters))
+        self.states = tuple(state.moments[index] for index in self.indices)
+        self.rates = tuple(settings.rates[index] for index in self.indices)
+        self.decays = tuple(
+            settings.decays[entry.index] if entry.decays else settings.count for entry in entries
+        )
+
+    def update(self, grads: Tensors, values: Tensors, step: Tensor) -> Tensors:
+        """The whole step of rules that need no matrices."""
+        settings = pick(values, self.rates), pick(values, self.decays)
+        targets = self.mastered, self.weights, self.masters, self.states
+        one = ops.partial(_update, self.on_cpu, step)
+        return each(one, self.rules, self.labels, grads, *settings, *targets)
+
+    def directions(self, grads: Tensors, step: Tensor) -> Tensors:
+        """The first stage of matrix rules. It advances their state."""
+        one = ops.partial(_direction, self.on_cpu, step)
+        return each(one, self.rules, self.labels, grads, self.states)
+
+    def apply(self, updates: Tensors, scales: tuple[float, ...], values: Tensors) -> Tensors:
+        """Their last stage."""
+        settings = pick(values, self.rates), pick(values, self.decays)
+        targets = self.mastered, self.weights, self.masters
+        one = ops.partial(_apply, self.on_cpu)
+        return each(one, self.rules, self.labels, updates, scales, *settings, *targets)
 
 
-def read(weight: Parameter, master: Parameter) -> Tensor:
+def _update(
+    on_cpu: bool,
+    step: Tensor,
+    rule: Any,
+    label: str,
+    grad: Tensor,
+    rate: Tensor,
+    decay: Tensor,
+    mastered: bool,
+    weight: Parameter,
+    master: Parameter,
+    state: tuple[Parameter, ...],
+) -> Tensor:
+    p = read(mastered, weight, master)
+    result = rule.update(p, widen(grad), _widened(state), rate, decay, step)
+    return write(on_cpu, mastered, weight, master, _kept(on_cpu, label, result, weight, state))
+
+
+def _direction(
+    on_cpu: bool, step: Tensor, rule: Any, label: str, grad: Tensor, state: tuple[Parameter, ...]
+) -> Tensor:
+    return _kept(on_cpu, label, rule.direction(widen(grad), _widened(state), step), grad, state)
+
+
+def _apply(
+    on_cpu: bool,
+    rule: Any,
+    label: str,
+    update: Tensor,
+    scale: float,
+    rate: Tensor,
+    decay: Tensor,
+    mastered: bool,
+    weight: Parameter,
+    master: Parameter,
+) -> Tensor:
+    p = rule.apply(read(mastered, weight, master), widen(update), rate * scale, rate * decay)
+    check_shapes(label, "a weight", shape_of(p), weight.shape)
+    return write(on_cpu, mastered, weight, master, p)
+
+
+def _widened(state: tuple[Parameter, ...]) -> Tensors:
+    return each(widen, state) if state else ()
+
+
+def _kept(on_cpu: bool, label: str, result: Any, like: Tensor, state: Any) -> Tensor:
+    """Check a rule's pair of a Tensor and the new state, store the state, and give the Tensor."""
+    _check_pair(label, isinstance(result, (tuple, list)) and len(result) == 2)
+    value, new = result
+    _check_pair(label, isinstance(new, (tuple, list)))
+    check_shapes(label, "a weight or direction", shape_of(value), like.shape)
+    _check_count(label, len(new), len(state))
+    if not state:
+        return value
+    check_shapes(label, "state", each(shape_of, tuple(new)), each(shape_of, state))
+    return ops.depend(value, each(ops.partial(store, on_cpu), state, tuple(new)))
+
+
+def shape_of(value: Any) -> Any:
+    return value.shape if isinstance(value, (Tensor, Parameter)) else "no Tensor"
+
+
+@ops.constexpr(reuse_result=False)
+def check_shapes(label: str, what: str, found: Any, wanted: Any) -> None:
+    if found != wanted:
+        raise ValueError(f"{label} returns {what} of shape {found}, not {wanted}")
+
+
+@ops.constexpr(reuse_result=False)
+def _check_pair(label: str, is_pair: bool) -> None:
+    if not is_pair:
+        raise TypeError(f"{label} must return a Tensor and a tuple of states")
+
+
+@ops.constexpr(reuse_result=False)
+def _check_count(label: str, found: int, wanted: int) -> None:
+    if found != wanted:
+        raise ValueError(f"{label} returns {found} states for its {wanted} slots")
+
+
+def read(mastered: bool, weight: Parameter, master: Parameter) -> Tensor:
     """The float32 weight. Where the master no longer rounds to it, someone has set the weight."""
-    if weight.dtype == ms.float32:
-        return weight
+    if not mastered:
+        return widen(weight)
     seen, rounded = weight.astype(ms.float32), master.astype(weight.dtype)
     # MindSpore drops a cast to float16 and back, and on CPU cannot compare bfloat16.
     same = rounded == weight if weight.dtype == ms.float16 else rounded.astype(ms.float32) == seen
     return ops.select(same, master, seen)
 
 
-def write(weight: Parameter, master: Parameter, value: Tensor) -> Tensor:
-    if weight.dtype == ms.float32:
-        return ops.assign(weight, value)
-    if weight.dtype == ms.bfloat16:
-        weight.copy_(value.astype(ms.bfloat16))  # CPU has no Assign for bfloat16
-    else:
-        ops.assign(weight, value.astype(ms.float16))
+def write(on_cpu: bool, mastered: bool, weight: Parameter, master: Parameter, value: Any) -> Tensor:
+    done = store(on_cpu, weight, value)
     # Last, because MindSpore can lose a side effect that comes after the returned value's.
-    return ops.assign(master, value)
+    return ops.assign(master, cast(ms.float32, value)) if mastered else done

@@ -13,16 +13,17 @@ UNCHANGED, ROOT, FULL = 0, 1, 2  # a row is multiplied by 1, √γ or γ
 
 @dataclass(frozen=True)
 class Rows:
-    """One weight of a layer: each row's head and power of γ, and the split that it implies."""
+    """One weight of a layer: each output's head and power of γ, and the split that it implies."""
 
     heads: np.ndarray
     powers: np.ndarray
     fused: Fused | None = None
+    axis: int = 0  # of the outputs
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Multi-head or grouped-query attention. Weights are (out, in), and heads own runs of rows.
+    """Multi-head or grouped-query attention. Heads own runs of a weight's outputs.
 
     Attributes:
         scope: A pattern for the layers' names, such as "blocks.*.attention".
@@ -33,6 +34,9 @@ class Attention:
         qkv: The name of one fused weight, in place of those two.
         groups: The fused rows are this many groups of queries, keys and values: 1 for three
             blocks, `kv_heads` for Megatron's interleaving, the TP size for three blocks per rank.
+        value: The name of a separate value weight, which only `per_head` needs.
+        by: The outputs are the "rows", or the "columns" as in Hugging Face's Conv1D.
+        per_head: Muon takes each head's queries, keys and values as matrices of their own.
     """
 
     scope: str
@@ -43,12 +47,18 @@ class Attention:
     key: str | None = None
     qkv: str | None = None
     groups: int = 1
+    value: str | None = None
+    by: str = "rows"
+    per_head: bool = False
 
     def weights(self) -> tuple[str, ...]:
         separate = self.query and (self.key or self._kv_heads() != self.heads)
         if bool(self.qkv) == bool(self.query or self.key) or not (self.qkv or separate):
             raise ValueError(f"Attention({self.scope!r}) needs either qkv, or query and key")
-        return tuple(name for name in (self.qkv, self.query, self.key) if name)
+        if self.qkv and self.value:
+            raise ValueError(f"Attention({self.scope!r}) takes either qkv or value, not both")
+        _check_options(self)
+        return tuple(name for name in (self.qkv, self.query, self.key, self.value) if name)
 
     def rows(self, count: Callable[[str], tuple[str, int]]) -> dict[str, Rows]:
         """`count` gives a weight's full name and its number of rows, from its name in a layer."""
@@ -56,9 +66,13 @@ class Attention:
         # A shared key cannot be scaled for one of its heads alone.
         of_query, of_key = (ROOT, ROOT) if kv_heads == heads else (FULL, UNCHANGED)
         if not self.qkv:
-            shares = ((self.query, heads, of_query), (self.key, kv_heads, of_key))
+            shares = (
+                (self.query, heads, of_query),
+                (self.key, kv_heads, of_key),
+                (self.value, kv_heads, UNCHANGED),
+            )
             return {
-                count(name)[0]: _by_head(number, [(_per_head(*count(name), number), power)])
+                count(name)[0]: _by_head(self, number, [(_per_head(*count(name), number), power)])
                 for name, number, power in shares
                 if name
             }
@@ -68,12 +82,14 @@ class Attention:
             raise ValueError(f"{name}: {kv_heads} key heads cannot form {groups} groups")
         size = _per_head(name, rows, heads + 2 * kv_heads)
         blocks = [
-            _by_head(number, [(size, power)])
+            _by_head(self, number, [(size, power)])
             for number, power in ((heads, of_query), (kv_heads, of_key), (kv_heads, UNCHANGED))
         ]
         head_of = np.hstack([block.heads.reshape(groups, -1) for block in blocks]).ravel()
         power_of = np.hstack([block.powers.reshape(groups, -1) for block in blocks]).ravel()
-        return {name: Rows(head_of, power_of, Fused((heads, kv_heads, kv_heads), groups))}
+        parts = heads, kv_heads, kv_heads
+        fused = Fused(parts, groups, self.by, parts if self.per_head else None)
+        return {name: Rows(head_of, power_of, fused, blocks[0].axis)}
 
     def _kv_heads(self) -> int:
         heads = checks.integer(f"{self.scope}: heads", self.heads)
@@ -96,6 +112,8 @@ class LatentAttention:
         query: The up-projection whose rows are, for each head, plain and then rotary queries.
         key_value: The up-projection whose rows are, for each head, plain keys and then values.
         rotary: The rotary rows of one head.
+        by: As in `Attention`.
+        per_head: Muon takes each part of each head as a matrix of its own.
     """
 
     scope: str
@@ -104,8 +122,11 @@ class LatentAttention:
     query: str
     key_value: str
     rotary: int
+    by: str = "rows"
+    per_head: bool = False
 
     def weights(self) -> tuple[str, ...]:
+        _check_options(self)
         return self.query, self.key_value
 
     def rows(self, count: Callable[[str], tuple[str, int]]) -> dict[str, Rows]:
@@ -120,9 +141,14 @@ class LatentAttention:
                 "value rows; check rotary"
             )
         return {
-            query[0]: _by_head(heads, [(plain, ROOT), (rotary, FULL)]),
-            key_value[0]: _by_head(heads, [(plain, ROOT), (value, UNCHANGED)]),
+            query[0]: _by_head(self, heads, [(plain, ROOT), (rotary, FULL)]),
+            key_value[0]: _by_head(self, heads, [(plain, ROOT), (value, UNCHANGED)]),
         }
+
+
+def _check_options(layer: Attention | LatentAttention) -> None:
+    checks.choice("by", layer.by, ("rows", "columns"))
+    checks.flag("per_head", layer.per_head)
 
 
 def _per_head(name: str, rows: int, heads: int) -> int:
@@ -131,11 +157,13 @@ def _per_head(name: str, rows: int, heads: int) -> int:
     return rows // heads
 
 
-def _by_head(heads: int, parts: list[tuple[int, int]]) -> Rows:
+def _by_head(layer: Attention | LatentAttention, heads: int, parts: list[tuple[int, int]]) -> Rows:
     """Rows that go head by head, where each head has `parts`: a number of rows and their power."""
     sizes, powers = zip(*parts)
+    fused = Fused(sizes, heads, layer.by, (heads,) * len(parts) if layer.per_head else None)
     return Rows(
         np.repeat(np.arange(heads), sum(sizes)),
         np.tile(np.repeat(powers, sizes), heads),
-        Fused(sizes, heads) if len(parts) > 1 else None,
+        fused if len(parts) > 1 or layer.per_head or layer.by == "columns" else None,
+        int(layer.by == "columns"),
     )

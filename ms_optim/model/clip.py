@@ -10,9 +10,9 @@ from mindspore import ParameterTuple, Tensor, nn, ops
 
 from ..parallel import ShardLayout, groups, shapes_are_global
 from ..parallel.collectives import AllGather
-from ..tuples import each
+from ..parallel.local import LocalView
+from ..tuples import each, pick
 from .attention import Rows
-from .max_logits import MaxLogits
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,15 @@ class Layer:
     """One attention layer: its heads, its recorder, and its weights and biases by name."""
 
     heads: int
-    recorder: MaxLogits
+    recorder: Any  # a MaxLogits, or None
     rows: Mapping[str, Rows]
 
 
 class HeadScales(nn.Cell):
-    """`scales(threshold)` gives a table of 1, √γ and γ for all heads, and resets the recorders.
+    """`scales(threshold, names, weights)` gives the clipped weights, and resets the recorders.
 
-    γ is threshold/S for a head whose largest logit S is above the threshold, and otherwise 1.
-
-    Attributes:
-        lookups: For each weight or bias, the place in that table of each row on this rank.
+    γ is threshold/S for a head whose largest logit S is above the threshold, and otherwise 1. Each
+    output looks its factor up in one table of 1, √γ and γ for all heads.
     """
 
     def __init__(
@@ -45,15 +43,25 @@ class HeadScales(nn.Cell):
         self.gather = AllGather(ranks) if len(ranks) > 1 else None
         self.parts = min(tp, len(ranks))
         self.own = tuple(start + groups.rank() % self.parts * width for start in starts)
-        self.lookups = {}
+        lookups, views = [], []
         for layer, start in zip(layers, starts):
             for name, rows in layer.rows.items():
                 part, head = np.divmod(rows.heads, layer.recorder.heads)
                 places = rows.powers * self.parts * width + part * width + start + head
-                here = slice(None) if shapes_are_global() else layouts[name].slices[0]
-                self.lookups[name] = Tensor(places[here].astype(np.int32))
+                layout, shape = layouts[name], [1] * len(layouts[name].local_shape)
+                shape[rows.axis] = -1
+                own = places[layout.slices[rows.axis]].astype(np.int32).reshape(shape)
+                lookups.append(Tensor(own))
+                views.append(LocalView([name], [layout]))
+        self.lookups, self.views = tuple(lookups), tuple(views)
+        self.names = tuple(name for layer in layers for name in layer.rows)
 
-    def construct(self, threshold: Tensor, after: Any) -> Tensor:
+    def construct(self, threshold: Tensor, names: tuple[str, ...], weights: Any) -> Any:
+        table, places = self.table(threshold, weights[0].value()), _places(self.names, names)
+        own = pick(self.lookups, places), pick(self.views, places)
+        return each(ops.partial(_scaled, table), weights, *own)
+
+    def table(self, threshold: Tensor, after: Any) -> Tensor:
         largest = ops.concat(self.running)
         if self.gather is not None:
             by_rank = self.gather(largest, after).reshape(-1, self.parts * largest.shape[0])
@@ -63,6 +71,15 @@ class HeadScales(nn.Cell):
         above = ops.logical_and(largest > threshold, ops.isfinite(largest))
         gamma = ops.select(above, threshold / ops.select(above, largest, ones), ones)
         return ops.concat((ones, ops.sqrt(gamma), gamma))
+
+
+@ops.constexpr(reuse_result=False)
+def _places(known: tuple[str, ...], names: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(map(known.index, names))
+
+
+def _scaled(table: Tensor, weight: Tensor, lookup: Tensor, view: Any) -> Tensor:
+    return view.whole((view.local((weight,))[0] * ops.gather(table, lookup, 0),))[0]
 
 
 def _reset(largest: Tensor, start: int, running: Any, latest: Any) -> Tensor:

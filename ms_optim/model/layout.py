@@ -1,7 +1,7 @@
 """The model protocol from declarations, so that a user writes no graph code."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
 from typing import Any
@@ -9,22 +9,16 @@ from typing import Any
 from mindspore import Parameter, Tensor, nn, ops
 
 from .. import checks
-from ..parallel import ShardLayout, group_name, groups, plan_layouts
+from ..parallel import Shard, ShardLayout, group_name, groups, plan_layouts
 from ..parallel.agreement import Facts, agree
+from ..tuples import each, pick
+from . import cuts
 from .attention import Attention, LatentAttention, Rows
 from .clip import HeadScales, Layer
 from .max_logits import MaxLogits
 from .protocol import Merge, Split
 from .routing import default_route
-from .splits import Cutter, Experts, Fused
-
-
-@dataclass(frozen=True)
-class Shard:
-    """How a parameter is spread: cut along `tp_dim`, unless -1, and each part's rows in `op`."""
-
-    tp_dim: int = -1
-    op: int = 1
+from .splits import Experts, Fused
 
 
 class ModelLayout(nn.Cell):
@@ -36,7 +30,8 @@ class ModelLayout(nn.Cell):
     Args:
         network: The network, whose parameters are this rank's shards.
         fused: For weights that hold several matrices, a `Fused` or `Experts` by pattern.
-        attention: `Attention` or `LatentAttention` layers to clip. Each holds a `MaxLogits`.
+        attention: `Attention` or `LatentAttention` layers. Each holds a `MaxLogits`, for
+            QK-clip; one with `per_head` may go without.
         shards: A `Shard` by pattern. Other parameters are whole on every rank.
         tensor_parallel: The number of consecutive ranks that a `tp_dim` is cut among.
         adamw: Patterns of parameters that get AdamW, whatever the default routing says.
@@ -77,14 +72,15 @@ class ModelLayout(nn.Cell):
         def describe() -> Facts:
             layers = [layer for kind in kinds for layer in self._layers(network, kind)]
             implied = {n: r.fused for layer in layers for n, r in layer.rows.items() if r.fused}
-            cuts = {
-                name: (rule.cut(name, shape := self.layouts[name].whole_shape), shape)
-                for name, rule in {**implied, **self._fused}.items()
+            self._splits = {**implied, **self._fused}
+            recipes = {
+                name: split.cut(name, self.layouts[name].whole_shape).recipe
+                for name, split in self._splits.items()
             }
-            self.cutter = Cutter(cuts)
-            self._found = layers
+            self.cutter = _Cutter(recipes)
+            self._found = [layer for layer in layers if layer.recorder is not None]
             heads = {name: layer.heads for layer in layers for name in layer.rows}
-            return {n: {"split": cuts.get(n), "heads": heads.get(n)} for n in (*cuts, *heads)}
+            return {n: {"split": recipes.get(n), "heads": heads.get(n)} for n in (*recipes, *heads)}
 
         agree(match)
         layouts = plan_layouts(params, self, [True] * len(params))
@@ -105,6 +101,13 @@ class ModelLayout(nn.Cell):
     def make_model_muon_fns(self) -> tuple[Split, Merge]:
         return self.cutter.split, self.cutter.merge
 
+    def declared_split(self, name: str) -> Fused | Experts | None:
+        return self._splits.get(name)
+
+    def declared_route(self, name: str) -> bool | None:
+        """Whether `muon` or `adamw` names this parameter; None if neither does."""
+        return self._routes.get(name)
+
     def holds_experts(self, name: str) -> bool:
         return isinstance(self._fused.get(name), Experts)
 
@@ -118,13 +121,16 @@ class ModelLayout(nn.Cell):
         return tuple(layers.get(param.name, -1) for param in params)
 
     def get_tp_dims(self, params: Sequence[Parameter]) -> tuple[int, ...]:
+        return tuple(shard.tp_dim for shard in self.get_shards(params))
+
+    def get_shards(self, params: Sequence[Parameter]) -> tuple[Shard, ...]:
         for param in params:
             if (known := self._names.get(id(param), param.name)) != param.name:
                 raise ValueError(
                     f"{param.name}: it was named {known} when the ModelLayout was built; build "
                     "the layout after wrapping the network"
                 )
-        return tuple(self._shards.get(param.name, Shard()).tp_dim for param in params)
+        return tuple(self._shards.get(param.name, Shard()) for param in params)
 
     def get_op_groups_info(
         self, params: Sequence[Parameter], op: int
@@ -138,8 +144,8 @@ class ModelLayout(nn.Cell):
         if self.scales is None:
             return []
         indices = _clipped(layers)
-        table = self.scales(threshold, params[indices[0]].value())
-        return [(i, _scale(params[i], table, self.scales.lookups[names[i]])) for i in indices]
+        scaled = self.scales(threshold, pick(names, indices), pick(params, indices))
+        return list(each(_pair, indices, scaled))
 
     def _by_name(self, label: str, rules: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
         if not isinstance(rules, Mapping):
@@ -172,7 +178,7 @@ class ModelLayout(nn.Cell):
             name = self._matching("attention", prefix + weight)[0]
             if len(shape := self.layouts[name].whole_shape) != 2:
                 raise ValueError(f"{name}: an attention weight must be a matrix, not {shape}")
-            return name, shape[0]
+            return name, shape[kind.by == "columns"]
 
         rows = kind.rows(count)
         for name, own in list(rows.items()):
@@ -182,6 +188,8 @@ class ModelLayout(nn.Cell):
                 rows[bias] = Rows(own.heads, own.powers)
         inside = [cell for cell in recorders if cell.max_logits_val.name.startswith(prefix)]
         label = prefix.rstrip(".") or "the network"
+        if kind.per_head and not inside:  # declared for its split alone
+            return Layer(kind.heads, None, rows)
         if len(inside) != 1:
             raise ValueError(f"{label}: QK-clip needs one MaxLogits in it, not {len(inside)}")
         if kind.heads not in (inside[0].heads, inside[0].heads * self._tp):
@@ -202,10 +210,24 @@ def _op_group(layout: ShardLayout | None) -> str:
     return group_name(layout.group[layout.group.index(layout.rank) % layout.tp :: layout.tp])
 
 
-@ops.constexpr
+@ops.constexpr(reuse_result=False)
 def _clipped(layers: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(index for index, layer in enumerate(layers) if layer >= 0)
 
 
-def _scale(weight: Tensor, table: Tensor, lookup: Tensor) -> Tensor:
-    return weight * ops.gather(table, lookup, 0).reshape((-1,) + (1,) * (weight.ndim - 1))
+def _pair(index: int, weight: Tensor) -> tuple[int, Tensor]:
+    return index, weight
+
+
+class _Cutter(nn.Cell):
+    """The protocol's split and merge, from each declared weight's recipe."""
+
+    def __init__(self, recipes: Mapping[str, cuts.Recipe]) -> None:
+        super().__init__()
+        self.recipes = {"": (), **recipes}  # graph mode cannot search an empty dict
+
+    def split(self, name: str, tensor: Tensor) -> list[Tensor]:
+        return list(cuts.split(self.recipes[name], tensor)) if name in self.recipes else [tensor]
+
+    def merge(self, name: str, pieces: list[Tensor]) -> Tensor:
+        return cuts.merge(self.recipes[name], pieces) if name in self.recipes else pieces[0]

@@ -27,6 +27,10 @@ class MaxLogits(nn.Cell):
         self.heads = checks.integer("heads", heads)
         self.max_logits_val = Parameter(np.zeros(heads, np.float32), MAX_LOGITS, False)
         self.latest = Parameter(np.zeros(heads, np.float32), "latest", False)
+        # Under auto-parallel, every rank then holds all heads' maxima.
+        self.larger = ops.Maximum().shard(((1,), (1,)))
+        self.write = ops.Assign().shard(((1,), (1,)))
+        self.max_logits_val.parallel_optimizer = False
 
     def construct(self, logits: Tensor) -> Tensor:
         if logits.ndim < 2 or logits.shape[1] != self.heads:
@@ -36,5 +40,5 @@ class MaxLogits(nn.Cell):
         if self.training:
             by_head = ops.stop_gradient(logits).reshape(logits.shape[0], self.heads, -1)
             largest = ops.amax(ops.amax(by_head, 2), 0).astype(ms.float32)
-            ops.assign(self.max_logits_val, ops.maximum(self.max_logits_val, largest))
+            self.write(self.max_logits_val, self.larger(self.max_logits_val, largest))
         return logits

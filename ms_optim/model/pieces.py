@@ -1,17 +1,48 @@
-"""Finding out, once, what a model's split does to a parameter."""
+"""Finding out, once, what a split does to a parameter: from its `Cut`, or by trying it."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
+from .._mindspore.tracing import trace
+from ..parallel import on_cpu, shapes_are_global
+from . import cuts
+from .cuts import Cut, Shape
 from .protocol import Merge, Split
 
-Shape = tuple[int, ...]
+Run = tuple[int, int, int]  # rows that are evenly spaced in a parameter: offset, count, stride
+
+
+class StoredMatrix(NamedTuple):
+    """Where a matrix lies in its flattened parameter."""
+
+    rows: int
+    columns: int
+    runs: tuple[Run, ...]
+
+
+class Splitter(NamedTuple):
+    """Graph code: `split(key, whole)` and `merge(key, pieces)`."""
+
+    split: Any
+    merge: Any
+    key: Any
+
+
+class Question(NamedTuple):
+    """A split to try. `locate` asks where the matrices are stored too."""
+
+    name: str
+    shape: Shape
+    split: Split
+    merge: Merge
+    locate: bool
 
 
 @dataclass(frozen=True)
@@ -19,83 +50,142 @@ class Pieces:
     """The result of a split.
 
     Attributes:
-        shapes: Each piece's shape.
-        places: For each piece, where each entry lies in the flattened parameter. None if that was
-            not asked, or if the split does more than rearrange entries.
+        stored: Each piece's matrices. None if that was not asked, or if their rows are not
+            contiguous in the parameter.
+        transposes: The pieces are the transposes of what is stored.
+        outputs_last: The pieces' outputs are their columns.
     """
 
+    splitter: Splitter
     shapes: tuple[Shape, ...]
-    places: tuple[np.ndarray, ...] | None
+    stored: tuple[tuple[StoredMatrix, ...], ...] | None = None
+    transposes: bool = False
+    outputs_last: bool = False
 
 
-def probe(name: str, shape: Shape, split: Split, merge: Merge, *, trace: bool) -> Pieces:
-    """Split and merge a stand-in of the parameter, and check the result."""
+def batch_shape(shape: Shape) -> Shape:
+    """The (batch, rows, columns) that a matrix, a batch of them or a convolution kernel means."""
+    return tuple(shape) if len(shape) == 3 else (1, shape[0], math.prod(shape[1:]))
+
+
+def of_cut(cut: Cut, locate: bool) -> Pieces:
+    splitter = Splitter(cuts.split, cuts.merge, cut.recipe)
+    stored = _stored_by_cut(cut) if locate else None
+    outputs_last = cut.by_columns and not cut.transposes
+    return Pieces(splitter, cut.shapes, stored, cut.transposes, outputs_last)
+
+
+def of_functions(questions: Sequence[Question]) -> list[Pieces]:
+    """Try a model's own splits: on stand-ins on a CPU, and elsewhere on their shapes alone."""
+    if on_cpu() and not shapes_are_global():
+        return [_tried(question) for question in questions]
+    return [_traced(question) for question in questions]
+
+
+def _stored_by_cut(cut: Cut) -> Any:
+    firsts = np.arange(cut.count or 1) * cut.inputs * cut.outputs
+    pieces = []
+    for heads in cut.output_indices():
+        if not cut.by_columns:
+            found = [(first + rows * cut.inputs, cut.inputs) for first in firsts for rows in heads]
+        elif (np.diff(heads) == 1).all():
+            rows = np.arange(cut.inputs) * cut.outputs
+            found = [(first + rows + own[0], len(own)) for first in firsts for own in heads]
+        else:
+            return None
+        pieces.append(tuple(_stored(starts, width) for starts, width in found))
+    return tuple(pieces)
+
+
+def _stored(starts: np.ndarray, width: int) -> StoredMatrix:
+    strides = np.diff(starts)
+    if strides.size and (strides == strides[0]).all() and strides[0] > 0:
+        return StoredMatrix(len(starts), width, ((int(starts[0]), len(starts), int(strides[0])),))
+    runs: list[Run] = []
+    for start in starts.tolist():
+        offset, count, stride = runs[-1] if runs else (0, 0, width)
+        if count == 1 and start > offset:
+            runs[-1] = offset, 2, start - offset
+        elif count and start == offset + count * stride:
+            runs[-1] = offset, count + 1, stride
+        else:
+            runs.append((start, 1, width))
+    return StoredMatrix(len(starts), width, tuple(runs))
+
+
+def _tried(question: Question) -> Pieces:
+    name, shape, split, merge, locate = question
     size = math.prod(shape)
-    if trace:
+    if locate:
         marks = np.arange(size, dtype=np.float32 if size <= 1 << 24 else np.int32).reshape(shape)
     else:
         marks = np.zeros(shape, np.float32)
-    try:
-        with _uncompiled():
-            pieces = split(name, Tensor.from_numpy(marks))
-            listed = isinstance(pieces, list | tuple) and all(isinstance(p, Tensor) for p in pieces)
-            merged = merge(name, list(pieces)) if listed and pieces else None
-    except (ValueError, TypeError, RuntimeError, LookupError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"{name}: the model's split and merge fail on shape {shape}: {reason}"
-        ) from error
-    if not listed or not pieces:
-        raise TypeError(f"{name}: the model's split must return a list of Tensors")
-    shapes = tuple(tuple(piece.shape) for piece in pieces)
-    if any(len(piece) < 2 or 0 in piece for piece in shapes):
-        raise ValueError(f"{name}: the model's split gives {shapes}, which are not all matrices")
-    if not isinstance(merged, Tensor) or tuple(merged.shape) != shape:
-        got = tuple(merged.shape) if isinstance(merged, Tensor) else type(merged).__name__
-        raise ValueError(
-            f"{name}: the model's merge gives {got} for the pieces {shapes}, not {shape}"
-        )
-    if not trace or not np.array_equal(merged.asnumpy(), marks):
-        return Pieces(shapes, None)
-    places = tuple(piece.asnumpy() for piece in pieces)
-    return Pieces(shapes, places if _is_rearrangement(places, marks) else None)
+    with _blamed(question):
+        pieces = split(name, Tensor.from_numpy(marks))
+        listed = isinstance(pieces, list | tuple) and all(isinstance(p, Tensor) for p in pieces)
+        merged = merge(name, list(pieces)) if listed and pieces else None
+    shapes = tuple(tuple(piece.shape) for piece in pieces) if listed else ()
+    _check(question, shapes, tuple(merged.shape) if isinstance(merged, Tensor) else merged)
+    stored = None
+    if locate and merged is not None and np.array_equal(merged.asnumpy(), marks):
+        stored = _stored_by_marks([piece.asnumpy() for piece in pieces], marks)
+    return Pieces(Splitter(split, merge, name), shapes, stored)
+
+
+def _stored_by_marks(pieces: Sequence[np.ndarray], marks: np.ndarray) -> Any:
+    found = np.concatenate([piece.reshape(-1) for piece in pieces])
+    batches = [piece.reshape(batch_shape(piece.shape)) for piece in pieces]
+    rearranged = np.array_equal(np.sort(found, kind="stable"), marks.reshape(-1))
+    if not rearranged or not all((np.diff(batch) == 1).all() for batch in batches):
+        return None
+    return tuple(
+        tuple(_stored(matrix[:, 0].astype(np.int64), matrix.shape[1]) for matrix in batch)
+        for batch in batches
+    )
+
+
+def _traced(question: Question) -> Pieces:
+    name, shape, split, merge, _ = question
+
+    def shapes_of(x: Tensor) -> Any:
+        pieces = split(name, ops.broadcast_to(x, shape))
+        return tuple([piece.shape for piece in pieces]), merge(name, list(pieces)).shape
+
+    with _blamed(question):
+        shapes, merged = trace(shapes_of)
+    _check(question, shapes, merged)
+    return Pieces(Splitter(split, merge, name), shapes)
 
 
 @contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Run Cells and `ops.Morph` as plain Python, in either mode.
-
-    MindFormers' splits make several of each per weight, and compiling one takes about 0.4 s.
-    """
-    before = nn.Cell.__call__, ops.Morph.__call__
-    nn.Cell.__call__ = lambda cell, /, *inputs, **named: cell.construct(*inputs, **named)
-    ops.Morph.__call__ = lambda morph, *inputs: morph.__morph_fn__(*inputs)
+def _blamed(question: Question) -> Iterator[None]:
     try:
         yield
-    finally:
-        nn.Cell.__call__, ops.Morph.__call__ = before
+    except (ValueError, TypeError, RuntimeError, LookupError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"{question.name}: the model's split and merge fail on shape {question.shape}: {reason}"
+        ) from error
 
 
-def _is_rearrangement(places: Sequence[np.ndarray], marks: np.ndarray) -> bool:
-    if len(places) == 1 and np.array_equal(places[0].reshape(-1), marks.reshape(-1)):
-        return True
-    found = np.concatenate([piece.reshape(-1) for piece in places])
-    return np.array_equal(np.sort(found, kind="stable"), marks.reshape(-1))
+def _check(question: Question, shapes: tuple[Shape, ...], merged: Any) -> None:
+    name = question.name
+    if not shapes:
+        raise TypeError(f"{name}: the model's split must return a list of Tensors")
+    if any(len(piece) < 2 or 0 in piece for piece in shapes):
+        raise ValueError(f"{name}: the model's split gives {shapes}, which are not all matrices")
+    if not isinstance(merged, tuple) or merged != question.shape:
+        got = merged if isinstance(merged, tuple) else type(merged).__name__
+        raise ValueError(
+            f"{name}: the model's merge gives {got} for the pieces {shapes}, not {question.shape}"
+        )
 
 
-def keep_whole(name: str, tensor: Tensor) -> list[Tensor]:
-    return [tensor]
-
-
-def only_piece(name: str, pieces: list[Tensor]) -> Tensor:
-    return pieces[0]
-
-
-class SomeExperts(nn.Cell):
+@ms.jit_class
+class SomeExperts:
     """A split written for all experts, made to take one rank's share by repeating that share."""
 
     def __init__(self, split: Split, merge: Merge, shards: int) -> None:
-        super().__init__()
         self.split_all, self.merge_all, self.shards = split, merge, shards
 
     def split(self, name: str, tensor: Tensor) -> list[Tensor]:
@@ -108,4 +198,6 @@ class SomeExperts(nn.Cell):
         return ops.concat((tensor,) * self.shards)
 
     def share(self, tensor: Tensor) -> Tensor:
+        if tensor.shape[0] % self.shards:
+            raise ValueError(f"a piece {tensor.shape} is not whole experts for each rank")
         return tensor[: tensor.shape[0] // self.shards]

@@ -13,9 +13,13 @@ Merge = Callable[[str, list[Tensor]], Tensor]
 class MuonModel(Protocol):
     """Describes a network's matrices to Muon. `ModelLayout` is a ready implementation.
 
-    A model may also have `holds_experts(name) -> bool`, for a parameter that is sharded by whole
-    experts and whose split takes any number of them. Without it, experts are the parameters with
-    `mlp.experts.weight` in their name.
+    It may also have these methods:
+
+    - `declared_split(name) -> Fused | Experts | None`, in place of the split and merge functions.
+    - `get_shards(params)`, a `Shard` for each, in place of the TP dimensions and the OP sizes.
+    - `holds_experts(name) -> bool`, for a parameter that is sharded by whole experts and whose
+      split function takes any number of them. Without it, experts are the parameters with
+      `mlp.experts.weight` in their name.
     """
 
     def get_gpt_transformer_config(self) -> Any:

@@ -9,14 +9,13 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
-from mindspore._c_expression import TensorPy
-from mindspore.graph.api import _pynative_executor
 
 from .. import checks
+from .._mindspore.memory import raw_access
 from .library import Signature, Unavailable, load
 
 BACKENDS = ("auto", "native", "graph")
-_IS_LAZY, _SHAPE, _TYPE = attrgetter("has_init"), attrgetter("_shape"), attrgetter("_dtype")
+_IS_LAZY = attrgetter("has_init")
 
 
 def choose_backend(backend: str) -> str:
@@ -66,20 +65,21 @@ class Kernel(nn.Cell):
         return (outputs,) if self.single else outputs
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        if (raw := raw_access()) is None:
+            return super().__call__(*inputs)
         outputs = tuple(
             Tensor.from_numpy(np.empty(shape, str(kind).lower())) for shape, kind in self.outputs
         )
-        # Tensor's public wrappers would double the time that a call spends in Python.
         tensors = [*inputs, *outputs]
-        if any(map(_IS_LAZY, tensors)) or not all(map(TensorPy.is_contiguous, tensors)):
+        if any(map(_IS_LAZY, tensors)) or not all(map(raw.is_contiguous, tensors)):
             tensors = list(map(_in_memory, tensors))
-        key = list(map(_SHAPE, tensors)), list(map(_TYPE, tensors))
+        key = list(map(raw.shape, tensors)), list(map(raw.dtype, tensors))
         last_key, signature = self._last
         if signature is None or key != last_key:
             signature = Signature(key[0], [str(kind).lower() for kind in key[1]])
             self._last = key, signature
-        _pynative_executor.sync()  # earlier operators may still run; CPU has no public way to wait
-        load().call(self.symbol, list(map(TensorPy._data_ptr, tensors)), signature)
+        raw.wait()
+        load().call(self.symbol, list(map(raw.address, tensors)), signature)
         return outputs
 
 

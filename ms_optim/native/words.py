@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-VERSION = 1
+VERSION = 2
 PRECISIONS = ("float32", "bfloat16", "mindformers", "int16")
-RULES = ("adam", "lamb", "muon", "momentum")
 NONE = -1  # in place of a tensor's index
 
 

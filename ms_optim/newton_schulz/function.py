@@ -1,14 +1,21 @@
-"""The iteration as a function."""
+"""The iteration on either back end, and as a function."""
 
+import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from ..native.kernel import choose_backend
-from .batches import Shape, batch_shape, choose_precision, for_batches
-from .coefficients import Triple, resolve
+from .. import checks
+from ..native import words
+from ..native.kernel import Kernel, choose_backend
+from ..tensors import cast
+from .coefficients import Triple, resolve, with_restarts
+from .iteration import Iteration
+
+Shape = tuple[int, ...]
 
 
 def orthogonalize(
@@ -25,9 +32,10 @@ def orthogonalize(
 
     Args:
         x: A matrix; a 3-D batch of matrices; or a convolution kernel, taken as (out, rest).
-        coefficients: "jordan", "you", "polar_express", "deepseek_v4", or a list of (a, b, c).
+        coefficients: "jordan", "you", "polar_express", "deepseek_v4", "cubic5", or a list of
+            (a, b, c).
         steps: The number of steps. None is the set's own.
-        precision: "float32" (the default on CPU), "bfloat16" or "mindformers".
+        precision: "float32" (the default on CPU), "bfloat16", "int16" or "mindformers".
         backend: "auto", "native" or "graph".
 
     Returns:
@@ -38,6 +46,37 @@ def orthogonalize(
     return _planned(x.shape, x.dtype, coefficients, steps, precision, backend)(x)
 
 
+def choose_precision(precision: str | None) -> str:
+    if precision is None:
+        return "float32" if ms.get_context("device_target") == "CPU" else "bfloat16"
+    return checks.choice("precision", precision, words.PRECISIONS)
+
+
+@ms.jit_class
+class NewtonSchulz:
+    """`iteration(x, backend)` orthogonalises a batch (count, rows, columns), and keeps its type."""
+
+    def __init__(self, triples: Sequence[Triple], precision: str) -> None:
+        self.in_graph = Iteration(triples, precision)
+        steps = with_restarts(triples, precision)
+        self.plan = Tensor(words.encode(words.iteration(precision, steps)))
+
+    def __call__(self, x: Tensor, backend: str) -> Tensor:
+        if backend == "native":
+            return cast(x.dtype, _kernel(x.shape)(self.plan, cast(ms.float32, x))[0])
+        return cast(x.dtype, self.in_graph(cast(self.in_graph.dtype, x)))
+
+
+@ops.constexpr(reuse_result=False)
+def _kernel(shape: Shape) -> Kernel:
+    return _cached_kernel(tuple(shape))
+
+
+@lru_cache(maxsize=256)
+def _cached_kernel(shape: Shape) -> Kernel:
+    return Kernel("mso_orthogonalize", [(shape, ms.float32)])
+
+
 @ops.constexpr(reuse_result=False, check=False)
 def _planned(
     shape: Shape, dtype: Any, coefficients: Any, steps: int | None, precision: Any, backend: str
@@ -46,23 +85,22 @@ def _planned(
         raise TypeError(f"x must be float32, float16 or bfloat16, but got {dtype}")
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"x must have two or more dimensions, none empty, but has shape {shape}")
-    triples = resolve(coefficients, steps)
-    return _cached(shape, triples, choose_precision(precision), choose_backend(backend))
+    batch = tuple(shape) if len(shape) == 3 else (1, shape[0], math.prod(shape[1:]))
+    options = resolve(coefficients, steps), choose_precision(precision), choose_backend(backend)
+    return _cached(batch, *options, ms.get_context("device_target"))
 
 
 @lru_cache(maxsize=64)
-def _cached(shape: Shape, triples: tuple[Triple, ...], precision: str, backend: str) -> nn.Cell:
-    return _Orthogonalize(shape, triples, precision, backend)
+def _cached(
+    batch: Shape, triples: tuple[Triple, ...], precision: str, backend: str, device: str
+) -> nn.Cell:
+    return _Orthogonalize(batch, NewtonSchulz(triples, precision), backend)
 
 
 class _Orthogonalize(nn.Cell):
-    def __init__(
-        self, shape: Shape, triples: tuple[Triple, ...], precision: str, backend: str
-    ) -> None:
+    def __init__(self, batch: Shape, iteration: NewtonSchulz, backend: str) -> None:
         super().__init__()
-        self.as_batch = batch_shape(shape)
-        self.iterate = for_batches([self.as_batch], triples, precision, backend)
+        self.batch, self.iteration, self.backend = batch, iteration, backend
 
     def construct(self, x: Tensor) -> Tensor:
-        batch = x.astype(ms.float32).reshape(self.as_batch)
-        return self.iterate((batch,))[0].reshape(x.shape).astype(x.dtype)
+        return self.iteration(x.reshape(self.batch), self.backend).reshape(x.shape)

@@ -1,77 +1,102 @@
 """The iteration in stock operators, on a batch of matrices."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
+from ..tensors import cast
 from .coefficients import Triple, with_restarts
 
+_PRODUCT = ops.BatchMatMul()
+_BY_TRANSPOSE = ops.BatchMatMul(transpose_b=True)
+_TRANSPOSE_BY = ops.BatchMatMul(transpose_a=True)
 
-class Iteration(nn.Cell):
-    """Orthogonalises each matrix of a float32 Tensor of shape (batch, rows, columns).
 
-    With X wide and of norm 1, a step is X ← a·X + (b·A + c·A²)·X, where A = X·Xᵀ.
+@ms.jit_class
+class Iteration:
+    """Orthogonalises each matrix of a Tensor of shape (batch, rows, columns).
+
+    With X wide and of norm 1, a step is X ← a·X + (b·A + c·A²)·X, where A = X·Xᵀ. A tall matrix is
+    multiplied from the other side, and never transposed.
+
+    Attributes:
+        dtype: The type that it takes and returns.
     """
 
     def __init__(self, triples: Sequence[Triple], precision: str) -> None:
-        super().__init__()
+        precision = "float32" if precision == "int16" else precision  # which is more accurate
+        device, narrow = ms.get_context("device_target"), precision != "float32"
         self.steps, self.precision = with_restarts(triples, precision), precision
-        self.emulates = ms.get_context("device_target") == "CPU"  # it has no bfloat16 product
-        self.plain, self.by_transpose = ops.BatchMatMul(), ops.BatchMatMul(transpose_b=True)
+        self.emulates = narrow and device == "CPU"  # it has no bfloat16 product
+        self.dtype = ms.bfloat16 if narrow and not self.emulates else ms.float32
+        self.fuses = device == "Ascend"
 
-    def construct(self, x: Tensor) -> Tensor:
-        tall = x.shape[1] > x.shape[2]
-        if tall:
-            x = ops.transpose(x, (0, 2, 1))
+    def __call__(self, x: Tensor) -> Tensor:
         if self.precision == "mindformers":
-            x = self.as_mindformers(x)
-        elif self.precision == "float32" and x.shape[2] >= 2 * x.shape[1]:
-            x = self.gram_form(normalize(x))
-        else:
-            x = self.standard_form(normalize(x))
-        return ops.transpose(x, (0, 2, 1)) if tall else x
+            return self.as_mindformers(x)
+        # Going back to X after every step is the standard form. The Gram form pays from 3:2.
+        rows, columns = x.shape[1:]
+        gram_form = 2 * max(rows, columns) > 3 * min(rows, columns) and not self.emulates
+        return self.iterate(normalize(x), gram_form)
 
-    def standard_form(self, x: Tensor) -> Tensor:
-        for a, b, c, _ in self.steps:
-            gram = self.product(self.by_transpose, x, x)
-            polynomial = b * gram + c * self.product(self.plain, gram, gram)
-            x = a * x + self.product(self.plain, polynomial, x)
-        return x
+    def iterate(self, x: Tensor, gram_form: bool) -> Tensor:
+        """Dao AI Lab's Gram form: with Z = a·I + b·R + c·R², a step is Q ← Z·Q and R ← Z·R·Z.
 
-    def gram_form(self, x: Tensor) -> Tensor:
-        """Dao AI Lab's form: with Z = a·I + b·R + c·R², a step is Q ← Z·Q and R ← Z·R·Z."""
-        identity = ops.eye(x.shape[1], x.shape[1], ms.float32)
-        fresh, r, q = True, x, x
+        Z and Q are held without their multiples of I, a and α. No identity is then stored, and
+        rounding does not fall on a large diagonal.
+        """
+        fresh, alpha, r, q = True, 1.0, x, x
         for a, b, c, restart in self.steps:
             if fresh:
-                r = self.by_transpose(x, x)
-            z = a * identity + b * r + c * self.plain(r, r)
-            q = z if fresh else self.plain(z, q)
-            if restart:
-                x = self.plain(q, x)
+                r = self.gram(x)
+            z = self.add_product(b, r, c, r, r) if c != 0 else r * b
+            if fresh:
+                q, alpha = z, a
             else:
-                r = self.plain(self.plain(z, r), z)
-            fresh = restart
+                q, alpha = self.add_product(a, q, 1.0, z, q) + z * alpha, alpha * a
+            fresh = restart or not gram_form
+            if not fresh:
+                r = self.add_product(a, r, 1.0, z, r)
+                r = self.add_product(a, r, 1.0, r, z)
+            elif x.shape[1] > x.shape[2]:
+                x = self.add_product(alpha, x, 1.0, x, q)
+            else:
+                x = self.add_product(alpha, x, 1.0, q, x)
         return x
 
     def as_mindformers(self, x: Tensor) -> Tensor:
         """The standard form, rounded to bfloat16 wherever MindFormers rounds on Ascend."""
-        r = rounded
+        r = self.rounded
         x = r(x)
-        x = r(x / r(r(ops.sqrt(r(total(r(x * x))))) + 1e-7))
+        x = r(x / r(r(ops.sqrt(r(ops.ReduceSum(True)(self.by_rows(r(x * x)), (1, 2))))) + 1e-7))
         for a, b, c, _ in self.steps:
-            gram = r(self.product(self.by_transpose, x, x))
-            polynomial = r(r(b * gram) + r(self.product(self.plain, c * gram, gram)))
-            x = r(r(a * x) + r(self.product(self.plain, polynomial, x)))
+            gram = r(self.gram(x))
+            z = r(gram * b)
+            if c != 0:
+                z = r(z + r(_PRODUCT(r(gram * c), gram)))
+            product = _BY_TRANSPOSE(x, z) if x.shape[1] > x.shape[2] else _PRODUCT(z, x)
+            x = r(r(x * a) + r(product))
         return x
 
-    def product(self, multiply: ops.Primitive, left: Tensor, right: Tensor) -> Tensor:
-        if self.precision == "float32":
-            return multiply(left, right)
-        if self.emulates:
-            return multiply(rounded(left), rounded(right))
-        return multiply(left.astype(ms.bfloat16), right.astype(ms.bfloat16)).astype(ms.float32)
+    def gram(self, x: Tensor) -> Tensor:
+        x = self.rounded(x)
+        return _TRANSPOSE_BY(x, x) if x.shape[1] > x.shape[2] else _BY_TRANSPOSE(x, x)
+
+    def add_product(self, beta: float, x: Tensor, alpha: float, left: Any, right: Any) -> Tensor:
+        """β·x + α·left·right. On Ascend it is one operator, which rounds once."""
+        if self.fuses:
+            return ops.auto_generate.baddbmm_op(x, left, right, beta, alpha)
+        product = _PRODUCT(self.rounded(left), self.rounded(right))
+        return x * beta + (product if alpha == 1 else product * alpha)
+
+    def rounded(self, x: Tensor) -> Tensor:
+        return x.astype(ms.bfloat16).astype(ms.float32) if self.emulates else x
+
+    def by_rows(self, x: Tensor) -> Tensor:
+        """A first sum where sums are in float32, since one long one would lose digits."""
+        return ops.ReduceSum(True)(x, 2) if self.emulates else x
 
 
 def normalize(x: Tensor) -> Tensor:
@@ -87,8 +112,4 @@ def total(x: Tensor) -> Tensor:
 
 def divide(x: Tensor, by: Tensor) -> Tensor:
     """Divide, where 0 / 0 is 0."""
-    return x / (by + (by == 0).astype(ms.float32))
-
-
-def rounded(x: Tensor) -> Tensor:
-    return x.astype(ms.bfloat16).astype(ms.float32)
+    return x / (by + cast(by.dtype, by == 0))

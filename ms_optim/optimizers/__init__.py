@@ -1,8 +1,28 @@
-"""The optimizers. Each plans its work when it is built, and a back end carries the plan out."""
+"""The optimizers: each file has a rule's mathematics, and a constructor for it."""
 
-from .adam import Adam
+from ..engine.optimizer import Optimizer
+from ..engine.rule import MatrixRule, Rule, rule_named
+from .adam import Adam, AdamRule, AdamWRule
 from .adamw import AdamW
-from .lamb import Lamb
-from .muon import Muon
+from .lamb import Lamb, LambRule
+from .lion import Lion, LionRule
+from .muon import CautiousMuonRule, Muon, MuonRule, NorMuonRule
 
-__all__ = ["Adam", "AdamW", "Lamb", "Muon"]
+__all__ = [
+    "Adam",
+    "AdamRule",
+    "AdamW",
+    "AdamWRule",
+    "CautiousMuonRule",
+    "Lamb",
+    "LambRule",
+    "Lion",
+    "LionRule",
+    "MatrixRule",
+    "Muon",
+    "MuonRule",
+    "NorMuonRule",
+    "Optimizer",
+    "Rule",
+    "rule_named",
+]

@@ -3,49 +3,33 @@
 import math
 from typing import Any
 
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Tensor, ops
 
 from .. import checks
 from ..engine import arguments
-from ..engine.optimizer import PlannedOptimizer
-from ..offload import Offload
+from ..engine.optimizer import Optimizer
+from ..engine.rule import Rule, Tensors
 
 
-class MomentRule(nn.Cell):
+class MomentRule(Rule):
     """What Adam and Lamb share: two running means, and the correction of their start at zero."""
 
-    def __init__(self, betas: Any, eps: float, bias_correction: bool, prefix: str = "") -> None:
-        super().__init__()
-        self.beta1, self.beta2 = arguments.betas(f"{prefix}betas", betas)
-        self.eps = checks.number(f"{prefix}eps", eps, positive=True)
+    slots: tuple[str, ...] = ("adam_m", "adam_v")
+
+    def __init__(self, betas: Any, eps: float, bias_correction: bool) -> None:
+        self.betas = arguments.betas("betas", betas)
+        self.eps = checks.number("eps", eps, positive=True)
         self.bias_correction = checks.flag("bias_correction", bias_correction)
-        self.moments: dict[str, tuple[str, ...]] = {
-            "adam_m": ("adam", "lamb"),
-            "adam_v": ("adam", "lamb"),
-        }
-        self.decoupled, self.amsgrad, self.maximize = True, False, False
-        self.eps_inside_sqrt, self.min_coeff, self.max_coeff = False, 0.0, 0.0
 
-    def advance(self, g: Tensor, m: Parameter, v: Parameter, beta1: Any) -> tuple[Tensor, Tensor]:
-        mean = beta1 * m + (1 - beta1) * g
-        square = self.beta2 * v + (1 - self.beta2) * (g * g)
-        ops.assign(m, mean)
-        ops.assign(v, square)
-        return mean, square
+    def moments(self, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        beta1, beta2 = self.betas
+        return beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * (g * g)
 
-    def correction(self, beta: Any, step: Tensor) -> Any:
+    def correction(self, beta: Any, step: Tensor) -> Tensor:
         """1 − βᵗ. Taken plainly in float32, it would be off by 1e-5 for β = 0.999."""
         if not self.bias_correction:
             return ops.ones_like(step)
         return -ops.expm1(step * (ops.log(beta) if isinstance(beta, Tensor) else _log(beta)))
-
-    def words(self, beta1_at: int) -> tuple[Any, ...]:
-        """The settings as the native kernel reads them."""
-        return (
-            *((beta1_at, self.beta1), self.beta2, self.eps),
-            *(self.decoupled, self.bias_correction, self.amsgrad, self.maximize),
-            *(self.eps_inside_sqrt, self.min_coeff, self.max_coeff),
-        )
 
 
 @ops.constexpr
@@ -54,32 +38,47 @@ def _log(beta: float) -> float:
 
 
 class AdamRule(MomentRule):
-    """Adam for one parameter. It returns the new weight."""
+    """The rule of `Adam`, with its arguments."""
 
-    def with_options(self, decoupled: bool, amsgrad: bool, maximize: bool) -> "AdamRule":
-        self.decoupled = checks.flag("adam_w_mode", decoupled)
+    def __init__(
+        self,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        *,
+        adam_w_mode: bool = True,
+        bias_correction: bool = True,
+        amsgrad: bool = False,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(betas, eps, bias_correction)
+        self.decoupled = checks.flag("adam_w_mode", adam_w_mode)
         self.amsgrad = checks.flag("amsgrad", amsgrad)
         self.maximize = checks.flag("maximize", maximize)
         if amsgrad:
-            self.moments["adam_max_v"] = ("adam",)
-        return self
+            self.slots = (*self.slots, "adam_max_v")
 
-    def construct(
-        self, p: Tensor, g: Tensor, state: Any, lr: Any, wd: Any, beta1: Any, c1: Any, c2: Any
-    ) -> Tensor:
+    def update(
+        self, p: Tensor, g: Tensor, state: Tensors, lr: Tensor, wd: Tensor, step: Tensor
+    ) -> tuple[Tensor, Tensors]:
         if self.maximize:
             g = -g
-        if not self.decoupled:
+        if self.decoupled:
+            p = p * (1 - lr * wd)
+        else:
             g = g + wd * p
-        m, v = self.advance(g, state[0], state[1], beta1)
-        if self.amsgrad:
-            v = ops.maximum(state[2], v)
-            ops.assign(state[2], v)
-        update = (m / c1) / (ops.sqrt(v / c2) + self.eps)
-        return p - lr * (update + wd * p if self.decoupled else update)
+        m, v = self.moments(g, state[0], state[1])
+        state = (m, v, ops.maximum(state[2], v)) if self.amsgrad else (m, v)
+        # The corrections go into the scalars, which spares two passes over the moments.
+        root = ops.sqrt(self.correction(self.betas[1], step))
+        rate = lr * root / self.correction(self.betas[0], step)
+        return p - rate * (m / (ops.sqrt(state[-1]) + self.eps * root)), state
 
 
-class Adam(PlannedOptimizer):
+class AdamWRule(AdamRule):
+    """The same rule, under the name that `AdamW` and `Muon` give it."""
+
+
+class Adam(Optimizer):
     """Adam (Kingma and Ba), with either kind of weight decay.
 
         m ← β₁·m + (1 − β₁)·g
@@ -87,20 +86,20 @@ class Adam(PlannedOptimizer):
         p ← p − lr·(m/(1 − β₁ᵗ)) / (√(v/(1 − β₂ᵗ)) + eps) − lr·wd·p
 
     Args:
-        params: Parameters, or groups with the keys `params`, `lr` and `weight_decay`.
-        learning_rate: A number, a list with one rate per step, or a `LearningRateSchedule`.
         adam_w_mode: Decoupled decay, as above. Without it, wd·p is added to g instead.
         bias_correction: Whether to divide by 1 − βᵗ.
         amsgrad: Divide by the largest v so far.
         maximize: Climb the gradient.
-        backend: "auto", "native" or "graph".
-        offload: An `Offload`, to keep the moments in a file.
+
+    The other arguments and the `options` are `Optimizer`'s.
 
     Attributes:
         exp_avg: Each parameter's m.
         exp_avg_sq: Each parameter's v.
         max_exp_avg_sq: Each parameter's largest v with `amsgrad`, and otherwise its v.
     """
+
+    _rule_type = AdamRule
 
     def __init__(
         self,
@@ -114,12 +113,17 @@ class Adam(PlannedOptimizer):
         bias_correction: bool = True,
         amsgrad: bool = False,
         maximize: bool = False,
-        backend: str = "auto",
-        offload: Offload | None = None,
+        **options: Any,
     ) -> None:
-        rule = AdamRule(betas, eps, bias_correction).with_options(adam_w_mode, amsgrad, maximize)
-        super().__init__(params, learning_rate, weight_decay, backend, offload)
-        moments = self._build(self._elementwise("adam"), rule)
-        self.exp_avg, self.exp_avg_sq = moments["adam_m"], moments["adam_v"]
-        self.max_exp_avg_sq = moments.get("adam_max_v", self.exp_avg_sq)
+        rule = self._rule_type(
+            betas,
+            eps,
+            adam_w_mode=adam_w_mode,
+            bias_correction=bias_correction,
+            amsgrad=amsgrad,
+            maximize=maximize,
+        )
+        super().__init__(params, rule, learning_rate, weight_decay, **options)
+        self.exp_avg, self.exp_avg_sq = self.state_of("adam_m"), self.state_of("adam_v")
+        self.max_exp_avg_sq = self.state_of(rule.slots[-1])
         self.amsgrad, self.maximize = amsgrad, maximize

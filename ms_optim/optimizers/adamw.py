@@ -7,7 +7,7 @@ from mindspore import Tensor
 
 from .. import checks
 from ..offload import Offload
-from .adam import Adam
+from .adam import Adam, AdamWRule
 
 FUSED_PREFIXES = {"adam_m": "exp_avg", "adam_v": "exp_avg_sq", "adam_max_v": "max_exp_avg_sq"}
 
@@ -24,6 +24,8 @@ class AdamW(Adam):
     given; assigning to them changes nothing.
     """
 
+    _rule_type = AdamWRule
+
     def __init__(
         self,
         params: Any,
@@ -36,9 +38,11 @@ class AdamW(Adam):
         maximize: bool = False,
         swap: bool = False,
         *,
-        backend: str = "auto",
         offload: Offload | None = None,
+        **options: Any,
     ) -> None:
+        if "adam_w_mode" in options:
+            raise TypeError("AdamW always decouples its decay; 'adam_w_mode' is an option of Adam")
         if checks.flag("use_fused", use_fused):
             self.__dict__.update(first_step=-1, _prefixes=FUSED_PREFIXES)  # before Cell.__init__
         if checks.flag("swap", swap):
@@ -46,11 +50,15 @@ class AdamW(Adam):
                 raise ValueError(f"swap=True means Offload('all'), but offload is {offload!r}")
             offload = offload or Offload("all")
         super().__init__(
-            *(params, learning_rate, betas, eps, weight_decay),
+            params,
+            learning_rate,
+            betas,
+            eps,
+            weight_decay,
             amsgrad=amsgrad,
             maximize=maximize,
-            backend=backend,
             offload=offload,
+            **options,
         )
         self.use_fused, self.swap = use_fused, swap
         self.beta1, self.beta2, self.eps = (Tensor([float(x)], ms.float32) for x in (*betas, eps))

@@ -5,34 +5,46 @@ from typing import Any
 from mindspore import Tensor, ops
 
 from .. import checks
-from ..engine.optimizer import PlannedOptimizer
+from ..engine.optimizer import Optimizer
+from ..engine.rule import Tensors
 from ..newton_schulz.iteration import divide, total
-from ..offload import Offload
 from .adam import MomentRule
 
 
 class LambRule(MomentRule):
-    """Lamb for one parameter. It returns the new weight."""
+    """The rule of `Lamb`, with its arguments."""
 
-    def with_options(self, eps_inside_sqrt: bool, min_coeff: float, max_coeff: float) -> "LambRule":
+    elementwise = False
+
+    def __init__(
+        self,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        *,
+        bias_correction: bool = True,
+        eps_inside_sqrt: bool = False,
+        max_coeff: float = 10.0,
+        min_coeff: float = 0.01,
+    ) -> None:
+        super().__init__(betas, eps, bias_correction)
         self.eps_inside_sqrt = checks.flag("eps_inside_sqrt", eps_inside_sqrt)
         self.min_coeff = checks.number("min_coeff", min_coeff)
         self.max_coeff = checks.number("max_coeff", max_coeff, positive=True)
         if self.min_coeff > self.max_coeff:
             raise ValueError(f"min_coeff, {min_coeff}, is above max_coeff, {max_coeff}")
-        return self
 
-    def construct(
-        self, p: Tensor, g: Tensor, state: Any, lr: Any, wd: Any, beta1: Any, c1: Any, c2: Any
-    ) -> Tensor:
-        m, v = self.advance(g, state[0], state[1], beta1)
+    def update(
+        self, p: Tensor, g: Tensor, state: Tensors, lr: Tensor, wd: Tensor, step: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        m, v = self.moments(g, state[0], state[1])
         root = ops.sqrt(v + self.eps) if self.eps_inside_sqrt else ops.sqrt(v) + self.eps
         update = m / root + wd * p
         ratio = divide(_norm(p), _norm(update))
         bounded = ops.minimum(ops.maximum(ratio, self.min_coeff), self.max_coeff)
         either_is_zero = ops.logical_or(ratio == 0, _norm(update) == 0)
         trust = ops.select(either_is_zero, ops.ones_like(ratio), bounded)
-        return p - lr * ops.sqrt(c2) / c1 * trust * update
+        c1, c2 = self.correction(self.betas[0], step), self.correction(self.betas[1], step)
+        return p - lr * ops.sqrt(c2) / c1 * trust * update, (m, v)
 
 
 def _norm(x: Tensor) -> Tensor:
@@ -40,7 +52,7 @@ def _norm(x: Tensor) -> Tensor:
     return ops.sqrt(total(rows * rows)).reshape(())
 
 
-class Lamb(PlannedOptimizer):
+class Lamb(Optimizer):
     """Lamb (You et al.). With m and v as in `Adam`:
 
         u = m/(√v + eps) + wd·p
@@ -66,11 +78,15 @@ class Lamb(PlannedOptimizer):
         eps_inside_sqrt: bool = False,
         max_coeff: float = 10.0,
         min_coeff: float = 0.01,
-        backend: str = "auto",
-        offload: Offload | None = None,
+        **options: Any,
     ) -> None:
-        rule = LambRule(betas, eps, bias_correction)
-        rule.with_options(eps_inside_sqrt, min_coeff, max_coeff)
-        super().__init__(params, learning_rate, weight_decay, backend, offload)
-        moments = self._build(self._elementwise("lamb"), rule)
-        self.exp_avg, self.exp_avg_sq = moments["adam_m"], moments["adam_v"]
+        rule = LambRule(
+            betas,
+            eps,
+            bias_correction=bias_correction,
+            eps_inside_sqrt=eps_inside_sqrt,
+            max_coeff=max_coeff,
+            min_coeff=min_coeff,
+        )
+        super().__init__(params, rule, learning_rate, weight_decay, **options)
+        self.exp_avg, self.exp_avg_sq = self.state_of("adam_m"), self.state_of("adam_v")

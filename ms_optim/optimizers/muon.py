@@ -1,110 +1,150 @@
-"""Muon."""
+"""Muon, and its variants."""
 
 import math
-import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, ops
 
 from .. import checks
-from ..engine.optimizer import PlannedOptimizer
-from ..model.protocol import MuonModel, check_model
-from ..native import words
+from ..engine import arguments
+from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
+from ..engine.rule import MatrixRule, Tensors
+from ..model.protocol import MuonModel
 from ..newton_schulz import coefficients
-from ..newton_schulz.batches import choose_precision
+from ..newton_schulz.function import NewtonSchulz, choose_precision
 from ..newton_schulz.iteration import divide, total
-from ..offload import Offload
-from .adam import AdamRule
-from .muon_plan import plan_muon
-from .qk_clip import QKClip
+from .adam import AdamWRule
 
-_DEFAULT_THRESHOLD = 100
+Scaling = str | Callable[[int, int], float]
+SCALINGS = ("match_adamw", "original", "unit_rms")
 
 
-class MuonRule(nn.Cell):
-    """Muon for one parameter: `direction`, then Newton–Schulz, `even_out` and `apply_update`."""
+class MuonRule(MatrixRule):
+    """The update of a matrix, with the arguments of `Muon`. A variant overrides one method."""
+
+    slots = ("muon_m",)
+
+    def direction(self, g: Tensor, state: Tensors, step: Tensor) -> tuple[Tensor, Tensors]:
+        m = self.momentum * state[0] + g
+        return (g + self.momentum * m if self.nesterov else m), (m,)
+
+    def transform(self, x: Tensor) -> Tensor:
+        return self.newton_schulz(x, self.backend)
+
+    def scale(self, rows: int, columns: int) -> float:
+        if self.scaling == "match_adamw":
+            return self.matched_adamw_rms * math.sqrt(max(rows, columns))
+        if self.scaling == "original":
+            return math.sqrt(max(1, rows / columns))
+        if self.scaling == "unit_rms":
+            return math.sqrt(rows / columns)
+        return self.scaling(rows, columns)
+
+    def apply(self, p: Tensor, x: Tensor, lr: Tensor, decay: Tensor) -> Tensor:
+        return p * (1 - decay) - lr * x
 
     def __init__(
         self,
-        momentum: float,
-        nesterov: bool,
-        triples: tuple[coefficients.Triple, ...],
-        precision: str,
-        neuron_beta: float | None,
-        cautious_decay: bool,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_steps: int | None = None,
+        *,
+        ns_coefficients: Any = "jordan",
+        precision: str | None = None,
+        scaling: Scaling = "match_adamw",
+        matched_adamw_rms: float = 0.2,
+        piece_scale: str = "own",
     ) -> None:
-        super().__init__()
         self.momentum = checks.fraction("momentum", momentum)
         self.nesterov = checks.flag("nesterov", nesterov)
-        self.triples, self.precision = triples, precision
-        if neuron_beta is not None:
-            neuron_beta = checks.fraction("neuron_beta", neuron_beta)
-        self.neuron_beta = neuron_beta
-        self.cautious_decay = checks.flag("cautious_decay", cautious_decay)
+        self.triples = coefficients.resolve(ns_coefficients, ns_steps)
+        self.precision = choose_precision(precision)
+        self.newton_schulz = NewtonSchulz(self.triples, self.precision)
+        self.scaling: Any = scaling
+        if not callable(scaling):
+            checks.choice("scaling", scaling, SCALINGS)
+        self.matched_adamw_rms = checks.number(
+            "matched_adamw_rms", matched_adamw_rms, positive=True
+        )
+        self.piece_scale = checks.choice("piece_scale", piece_scale, ("own", "last"))
 
-    def direction(self, momentum: Any, g: Tensor, m: Parameter) -> Tensor:
-        mean = momentum * m + g
-        ops.assign(m, mean)
-        return g + momentum * mean if self.nesterov else mean
+    def piece_scales(self, matrices: Sequence[tuple[int, int]]) -> Sequence[float]:
+        last = self.piece_scale == "last"
+        return super().piece_scales([matrices[-1]] * len(matrices) if last else matrices)
 
-    def even_out(self, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """NorMuon, on a batch of matrices and their rows' running mean squares."""
+    @property
+    def transform_dtype(self) -> Any:
+        # The iteration starts by rounding to its own type. Another transform may need more.
+        is_ours = type(self).transform is MuonRule.transform
+        return self.newton_schulz.in_graph.dtype if is_ours else ms.float32
+
+
+class NorMuonRule(MuonRule):
+    """NorMuon: divide each row by its running RMS, and restore the matrix's norm."""
+
+    row_slot = "neuron_v"
+
+    def normalize_rows(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         squares = ops.ReduceMean(True)(x * x, 2)
-        v = v + (1 - self.neuron_beta) * (squares - v)  # type: ignore[operator]
+        v = state + (1 - self.neuron_beta) * (squares - state)
         factors = divide(ops.ones_like(v), ops.sqrt(v))
         restore = ops.sqrt(divide(total(squares), total(squares * factors * factors)))
         return x * (factors * restore), v
 
-    def apply_update(self, p: Tensor, x: Tensor, lr: Tensor, wd: Tensor) -> Tensor:
-        decay = lr * wd
-        if self.cautious_decay:
-            decay = decay * (ops.sign(x) * ops.sign(p) >= 0).astype(ms.float32)
-        return p * (1 - decay) - lr * x
-
-    def words(self, momentum_at: int) -> tuple[Any, ...]:
-        """The settings as the native kernel reads them."""
-        steps = coefficients.with_restarts(self.triples, self.precision)
-        return (
-            *((momentum_at, self.momentum), self.nesterov, self.cautious_decay),
-            -1.0 if self.neuron_beta is None else self.neuron_beta,
-            words.iteration(self.precision, steps),
-        )
+    def __init__(self, *args: Any, neuron_beta: float = 0.95, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.neuron_beta = checks.fraction("neuron_beta", neuron_beta)
 
 
-class Muon(PlannedOptimizer):
-    """Muon (Keller Jordan et al.) for matrices, and AdamW for the other parameters.
+class CautiousMuonRule(MuonRule):
+    """Cautious weight decay: decay only the entries where x and p do not differ in sign."""
+
+    def apply(self, p: Tensor, x: Tensor, lr: Tensor, decay: Tensor) -> Tensor:
+        agrees = (ops.sign(x) * ops.sign(p) >= 0).astype(ms.float32)
+        return p * (1 - decay * agrees) - lr * x
+
+
+class CautiousNorMuonRule(CautiousMuonRule, NorMuonRule):
+    """Both."""
+
+
+class Muon(MatrixOptimizer):
+    """Muon (Keller Jordan et al.) for hidden matrices, and AdamW for the other parameters.
 
         m ← μ·m + g,  and u = g + μ·m with Nesterov, else m
         X = NewtonSchulz(piece) · matched_adamw_rms · √max(rows, columns), for each piece of u
         p ← p·(1 − lr·wd) − lr·X
 
-    >>> optimizer = Muon(network.trainable_params(), learning_rate=0.02)
+    >>> optimizer = Muon(network, learning_rate=0.02)
     >>> train = nn.TrainOneStepCell(network, optimizer)
 
     Args:
-        params: Parameters, or groups with the keys `params`, `lr`, `weight_decay` and `use_muon`.
-        learning_rate: A number, a list with one rate per step, or a `LearningRateSchedule`.
+        params: A network, which is routed by what its layers are. Or Parameters, which are routed
+            by their names; or groups of them, which may also have the key `use_muon`.
         ns_steps: The number of Newton–Schulz steps. None is the coefficient set's own.
         qk_clip_threshold: The attention logit above which `model` clips a head. None for no clip.
-        model: A `MuonModel`, which routes, splits, shards and clips. Without one, parameters of
-            two or more dimensions get Muon, except embeddings and the output head.
-        precision: Of the iteration: "float32" (the default on CPU), "bfloat16" or "mindformers".
-        backend: "auto", "native" or "graph".
+        model: A `MuonModel`, which routes, splits, shards and clips.
+        precision: Of the iteration: "float32" (the default on CPU), "bfloat16", "int16" or
+            "mindformers".
         piece_scale: Scale each piece by its "own" shape, or by the "last" piece's.
-        ns_coefficients: "jordan", "you", "polar_express", "deepseek_v4", or a list of (a, b, c).
+        ns_coefficients: "jordan", "you", "polar_express", "deepseek_v4", "cubic5", or a list of
+            (a, b, c).
         neuron_beta: Turns NorMuon on, with this factor for the rows' running mean squares.
         cautious_decay: Decay only the entries where X and p do not differ in sign.
-        offload: An `Offload`, to keep the moments in a file.
+        scaling: X's factor: "match_adamw", as above; "original", √max(1, rows/columns);
+            "unit_rms", √(rows/columns); or a function of (rows, columns).
+        adamw_lr_scale: The AdamW part's share of the rate.
+        rule: A subclass of `MuonRule` that takes its place, and is built with these arguments.
+
+    The other arguments and the `options` are `Optimizer`'s.
 
     Attributes:
         muon_m: Each parameter's m, or a placeholder of shape [1] where it gets AdamW.
         moments1: The same for AdamW's first moment.
         moments2: The same for its second.
-        owners: In a sharded run, the rank that orthogonalises each Muon parameter, by name.
     """
-
-    _takes_use_muon = True
 
     def __init__(
         self,
@@ -117,61 +157,67 @@ class Muon(PlannedOptimizer):
         ns_steps: int | None = None,
         adamw_betas: tuple[float, float] = (0.95, 0.95),
         adamw_eps: float = 1e-8,
-        qk_clip_threshold: float | None = _DEFAULT_THRESHOLD,
+        qk_clip_threshold: float | None = DEFAULT_THRESHOLD,
         model: MuonModel | None = None,
         *,
         precision: str | None = None,
-        backend: str = "auto",
         piece_scale: str = "own",
         ns_coefficients: Any = "jordan",
         neuron_beta: float | None = None,
         cautious_decay: bool = False,
-        offload: Offload | None = None,
+        scaling: Scaling = "match_adamw",
+        adamw_lr_scale: float = 1.0,
+        rule: type[MuonRule] | None = None,
+        **options: Any,
     ) -> None:
-        triples, precision = (
-            coefficients.resolve(ns_coefficients, ns_steps),
-            choose_precision(precision),
+        muon = _variant(rule, neuron_beta is not None, cautious_decay)(
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_steps=ns_steps,
+            ns_coefficients=ns_coefficients,
+            precision=precision,
+            scaling=scaling,
+            matched_adamw_rms=matched_adamw_rms,
+            piece_scale=piece_scale,
+            **({} if neuron_beta is None else {"neuron_beta": neuron_beta}),
         )
-        muon = MuonRule(momentum, nesterov, triples, precision, neuron_beta, cautious_decay)
-        adam = AdamRule(adamw_betas, adamw_eps, True, "adamw_")
-        rms = checks.number("matched_adamw_rms", matched_adamw_rms, positive=True)
-        checks.choice("piece_scale", piece_scale, ("own", "last"))
-        _check_clip(qk_clip_threshold, model)
-        super().__init__(params, learning_rate, weight_decay, backend, offload)
-        self.precision, self.piece_scale, self.ns_steps = precision, piece_scale, len(triples)
-        options = {"rms": rms, "piece_scale": piece_scale, "native": self.backend == "native"}
-        entries = plan_muon(self._parameters, model, self._marked, **options)  # type: ignore[arg-type]
-        moments = self._build(entries, adam, muon)
-        self.muon_m = moments["muon_m"]
-        self.moments1, self.moments2 = moments["adam_m"], moments["adam_v"]
-        self.use_muon = tuple(entry.rule == "muon" for entry in entries)
-        self.__dict__["model"] = model  # not as a child Cell, whose parameters would count as state
-        self.clip = None
-        if model is not None and qk_clip_threshold is not None:
-            self.clip = QKClip(model, self._parameters, self.masters, float(qk_clip_threshold))
-
-    def finish(self, done: Tensor) -> Tensor:
-        return done if self.clip is None else self.clip(done)
-
-    def _needs_no_graph(self) -> bool:
-        return self.clip is None and super()._needs_no_graph()
+        adamw = AdamWRule(
+            arguments.betas("adamw_betas", adamw_betas),
+            checks.number("adamw_eps", adamw_eps, positive=True),
+        )
+        super().__init__(
+            params,
+            muon,
+            learning_rate,
+            weight_decay,
+            fallback=adamw,
+            fallback_lr_scale=checks.number("adamw_lr_scale", adamw_lr_scale),
+            qk_clip_threshold=qk_clip_threshold,
+            model=model,
+            **options,
+        )
+        self.precision, self.piece_scale = muon.precision, piece_scale
+        self.ns_steps = len(muon.triples)
+        self.muon_m = self.state_of("muon_m")
+        self.moments1, self.moments2 = self.state_of("adam_m"), self.state_of("adam_v")
+        self.use_muon = tuple(entry.needs_matrices for entry in self.entries)
 
     @property
-    def owners(self) -> dict[str, int]:
-        staged: Any = self.update.staged
-        exchange = getattr(staged and staged.updates, "exchange", None)
-        if exchange is None:
-            return {}
-        return {self._names[i]: owner for i, owner in zip(staged.indices, exchange.owners)}
+    def neuron_v(self) -> tuple[Parameter, ...]:
+        """NorMuon's state, for each parameter that has it on this rank."""
+        return tuple(self._state.rows.values())
 
 
-def _check_clip(threshold: Any, model: Any) -> None:
-    if threshold not in (None, math.inf):
-        checks.number("qk_clip_threshold", threshold, positive=True)
-    if model is not None:
-        check_model(model)
-    elif threshold not in (None, _DEFAULT_THRESHOLD):
-        warnings.warn(
-            "qk_clip_threshold has no effect without a model; pass model=ModelLayout(...)",
-            stacklevel=3,
-        )
+def _variant(rule: Any, normalizes: bool, cautious: bool) -> Any:
+    bases = [CautiousMuonRule] * checks.flag("cautious_decay", cautious) + [
+        NorMuonRule
+    ] * normalizes
+    if rule is None:
+        return CautiousNorMuonRule if len(bases) == 2 else next(iter(bases), MuonRule)
+    for base in (MuonRule, *bases):
+        if not isinstance(rule, type) or not issubclass(rule, base):
+            raise TypeError(
+                f"with these arguments, rule must be a subclass of {base.__name__}, but got "
+                f"{rule!r}; an instance goes in a group, under the key 'rule'"
+            )
+    return rule

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, ops
 
-from .groups import stage_ranks, world_size
+from .groups import on_cpu, shapes_are_global, stage_ranks, world_size
 
 Facts = dict[str, Any]
 _KINDS = {kind.__name__: kind for kind in (TypeError, ValueError, FileNotFoundError, OSError)}
@@ -39,7 +39,18 @@ def agree(describe: Callable[[], Facts]) -> None:
 
     The facts are JSON values by subject, such as a parameter's name. If `describe` raises on some
     rank, or two ranks differ, every rank raises. All ranks must call this together.
+
+    On an accelerator it only calls `describe`. After a fault, a restarted node builds its
+    optimizer alone, and would wait for ever in a collective.
     """
+    if on_cpu() and not shapes_are_global():
+        compare(describe)
+    else:
+        describe()
+
+
+def compare(describe: Callable[[], Facts]) -> None:
+    """`agree`, on any device."""
     facts: Facts = {}
 
     def digest() -> str:
@@ -65,7 +76,7 @@ def _explain(reports: list[dict[str, Any]], stage_size: int) -> Exception:
         for subject in {**ours, **theirs}:
             if ours.get(subject) != theirs.get(subject):
                 return ValueError(
-                    f"{subject}: ranks disagree about the layout; rank {first} has "
+                    f"{subject}: ranks disagree about it; rank {first} has "
                     f"{ours.get(subject, 'no such thing')} and rank {rank} has "
                     f"{theirs.get(subject, 'no such thing')}"
                 )

@@ -1,7 +1,8 @@
-"""The two collectives that sharded Muon needs, on every device.
+"""The collectives of a sharded update, on every device.
 
-On CPU, MindSpore has AllGather and Broadcast only over the whole world. Over a smaller group both
-are done here as an AllReduce in which each rank fills what it does not send with zeros.
+Only Ascend has AlltoAll; elsewhere a rank gathers everything and keeps its part. On CPU, MindSpore
+has AllGather and Broadcast only over the whole world. Over a smaller group both are done here as
+an AllReduce in which each rank fills what it does not send with zeros.
 
 Ranks own different matrices and so compile different graphs. The compiler is free to order their
 collectives differently, and drops one whose result a rank does not use; either would hang the job.
@@ -9,53 +10,77 @@ So each collective takes `after`, the values that must exist before it starts, a
 them.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
-from .groups import group_name, rank, world_size
+from ..tensors import cast
+from .groups import group_name, on_cpu, rank, world_size
 
 
 def needs_all_reduce(ranks: Sequence[int]) -> bool:
     """Whether AllReduce is the only collective that runs over `ranks`."""
-    return ms.get_context("device_target") == "CPU" and len(ranks) < world_size()
+    return on_cpu() and len(ranks) < world_size()
 
 
-class AllGather(nn.Cell):
+def zeros(zero: Tensor, dtype: Any, count: int) -> Tensor:
+    """Graph code: a vector, made from a scalar when it is needed. A constant would be held."""
+    return ops.tile(cast(dtype, zero).reshape(1), (count,))
+
+
+@ms.jit_class
+class AllGather:
     """Stack the equally long vectors of `ranks` as the rows of a matrix."""
 
     def __init__(self, ranks: Sequence[int]) -> None:
-        super().__init__()
-        self.size = len(ranks)
-        self.place = ranks.index(rank())
+        self.size, self.place = len(ranks), ranks.index(rank())
         self.padded = needs_all_reduce(ranks)
         kind = ops.AllReduce if self.padded else ops.AllGather
         self.collective = kind(group=group_name(ranks))
 
-    def construct(self, vector: Tensor, after: Any) -> Tensor:
+    def __call__(self, vector: Tensor, after: Any) -> Tensor:
         vector = ops.depend(vector, after)
         if self.padded:
-            zeros = (ops.zeros_like(vector),)
+            blank = (zeros(vector[0] > math.inf, vector.dtype, vector.shape[0]),)
             vector = ops.concat(
-                zeros * self.place + (vector,) + zeros * (self.size - self.place - 1)
+                blank * self.place + (vector,) + blank * (self.size - self.place - 1)
             )
         return self.collective(vector).reshape(self.size, -1)
 
 
-class Broadcast(nn.Cell):
+@ms.jit_class
+class AllToAll:
+    """Send row k of a matrix to the kth of `ranks`. Row k of the result comes from that rank."""
+
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self.size, self.place = len(ranks), ranks.index(rank())
+        self.direct = ms.get_context("device_target") == "Ascend"
+        self.collective: Any = (
+            ops.AlltoAll(self.size, 0, 0, group_name(ranks)) if self.direct else AllGather(ranks)
+        )
+
+    def __call__(self, rows: Tensor, after: Any) -> Tensor:
+        if self.direct:
+            return self.collective(ops.depend(rows, after))
+        everything = self.collective(rows.reshape(-1), after)
+        return ops.slice(everything, (0, self.place * rows.shape[1]), rows.shape)
+
+
+@ms.jit_class
+class Broadcast:
     """Give all `ranks` the vector of rank `root`. The others pass zeros of the same length."""
 
     def __init__(self, ranks: Sequence[int], root: int) -> None:
-        super().__init__()
         self.padded = needs_all_reduce(ranks)
         group = group_name(ranks)
         self.collective = (
             ops.AllReduce(group=group) if self.padded else ops.Broadcast(ranks.index(root), group)
         )
 
-    def construct(self, vector: Tensor, after: Any) -> Tensor:
+    def __call__(self, vector: Tensor, after: Any) -> Tensor:
         vector = ops.depend(vector, after)
         if self.padded:
             return self.collective(vector)

@@ -1,147 +1,139 @@
-"""Move matrices to their owners and the results back. Nothing here knows what owners compute."""
+"""Move matrices to their owners and shards of the results back. Nothing here knows of rules.
+
+Every method takes and returns `zero`, a float32 scalar. It is what padding is made from, and each
+collective waits for the one that it came from.
+"""
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
-from .collectives import AllGather, Broadcast
+from ..tensors import parts_of
+from ..tuples import each, pick
+from .collectives import AllToAll, Broadcast, zeros
+from .groups import rank
 from .layout import ShardLayout
-from .owners import Transfer, assign_owners, matrix_shape, plan_gathers, plan_shares
 
 Tensors = tuple[Tensor, ...]
 
 
-class Exchange(nn.Cell):
-    """The communication of one sharded step, on float32 tensors.
+@ms.jit_class
+class Exchange:
+    """One bucket, within the group of ranks whose shards make a whole.
 
-        mine, sent = exchange.gather(shards)
-        wholes = exchange.share(tuple(work(matrix) for matrix in mine), sent)
-        shards = exchange.cut(wholes)
+        wholes, zero = exchange.gather(shards, zero)
+        shards, zero = exchange.scatter(tuple(work(whole) for whole in wholes), zero)
 
-    Each position has one owner among all ranks that hold it, so replicas must pass equal shards.
-    A shard that is not `gathered` counts as a whole.
+    Each is one all-to-all. A rank receives the matrices that it owns, and then its own shard of
+    every result.
 
     Args:
-        layouts: The layout at each position.
-        costs: The work at each position, for one whole. Owners are balanced by it.
+        layouts: The layout at each position. All have the same group.
+        owners: The rank of that group that works on each position.
+        dtype: The type of the results.
 
     Attributes:
-        owners: The rank that works on each position.
         owned: The positions that this rank works on, in rising order.
     """
 
-    def __init__(self, layouts: Sequence[ShardLayout], costs: Sequence[float]) -> None:
-        super().__init__()
-        self.owners = assign_owners(layouts, costs)
-        self.owned = tuple(i for i, layout in enumerate(layouts) if self.owners[i] == layout.rank)
-        self.gathers = nn.CellList(
-            [_Gather(t, layouts, self.owned) for t in plan_gathers(layouts, self.owners)]
-        )
-        self.shares = nn.CellList(
-            [_Share(t, layouts, self.owned) for t in plan_shares(layouts, self.owners)]
-        )
-        # A stage lays its inputs and its collectives' results end to end, then picks from those.
-        arrived = [*range(len(layouts)), *(i for cell in self.gathers for i in cell.owned)]
-        self.gather_picks = _last_places(arrived, self.owned)
-        arrived = [*self.owned, *(i for cell in self.shares for i in cell.positions)]
-        self.share_picks = _last_places(arrived, range(len(layouts)))
-        self.windows = tuple(
-            (tuple(s.start for s in layout.slices), layout.local_shape) if layout.gathered else None
-            for layout in layouts
-        )
+    def __init__(self, layouts: Sequence[ShardLayout], owners: Sequence[int], dtype: Any) -> None:
+        group, sizes = layouts[0].group, [math.prod(layout.local_shape) for layout in layouts]
+        slots = [[i for i, owner in enumerate(owners) if owner == member] for member in group]
+        filled = [sum(sizes[i] for i in slot) for slot in slots]
+        self.all_to_all, self.dtype = AllToAll(group), dtype
+        self.members, self.width = len(group), max(filled)
+        self.owned = tuple(slots[group.index(rank())])
+        self.own_sizes = tuple(sizes[i] for i in self.owned)
+        self.spare = self.width - sum(self.own_sizes)
+        self.assemblies = tuple(_assembly(layouts[i]) for i in self.owned)
+        self.shapes = tuple(layout.local_shape for layout in layouts)
+        # A message is each member's shards and then its padding, which follows them in `order`.
+        order: list[int] = []
+        paddings: list[int] = []
+        for slot, size in zip(slots, filled):
+            order += slot
+            if size < self.width:
+                order.append(len(layouts) + len(paddings))
+                paddings.append(self.width - size)
+        self.order, self.paddings = tuple(order), tuple(paddings)
+        self.lengths = tuple([*sizes, *paddings][i] for i in order)
+        self.places = tuple(order.index(i) for i in range(len(layouts)))
 
-    def gather(self, shards: Tensors) -> tuple[Tensors, Any]:
-        """From this rank's shard of every position, the wholes of the positions in `owned`.
+    def gather(self, shards: Tensors, zero: Tensor) -> tuple[Tensors, Tensor]:
+        """From this rank's shard of every position, the wholes of the positions in `owned`."""
+        parts = each(_flat, shards)
+        if self.paddings:
+            parts = parts + each(ops.partial(zeros, zero, shards[0].dtype), self.paddings)
+        message = ops.concat(pick(parts, self.order)).reshape(self.members, self.width)
+        rows = self.all_to_all(message, zero)
+        wholes = ()
+        if self.owned:
+            wholes = each(_assemble, parts_of(rows, self.own_sizes), self.assemblies)
+        return wholes, ops.depend(zero, rows)
 
-        Also returns a token for `share`, which keeps the collectives in order.
-        """
-        arrived, sent = shards, shards
-        for cell in self.gathers:
-            wholes, sent = cell(shards, sent)
-            arrived += wholes
-        return tuple([arrived[place] for place in self.gather_picks]), sent
-
-    def share(self, results: Tensors, sent: Any) -> Tensors:
-        """From the results for the positions in `owned`, the whole result of every position."""
-        # A rank that waited for others before it did its own work would make owners take turns.
-        arrived, sent = results, (sent,) + results
-        for cell in self.shares:
-            wholes, sent = cell(results, sent)
-            arrived += wholes
-        return tuple([ops.depend(arrived[place], sent) for place in self.share_picks])
-
-    def cut(self, wholes: Tensors) -> Tensors:
-        """From the whole of every position, this rank's shards."""
-        return tuple([_cut(whole, window) for whole, window in zip(wholes, self.windows)])
-
-
-class _Gather(nn.Cell):
-    """One collective that collects shards; it returns the wholes that this rank owns."""
-
-    def __init__(
-        self, transfer: Transfer, layouts: Sequence[ShardLayout], owned: Sequence[int]
-    ) -> None:
-        super().__init__()
-        self.positions = transfer.positions
-        self.owned = tuple(i for i in self.positions if i in owned)
-        spans = dict(zip(self.positions, _spans([layouts[i].local_shape for i in self.positions])))
-        self.recipes = tuple(spans[i] + _assembly(layouts[i]) for i in self.owned)
-        self.all_gather = AllGather(transfer.ranks)
-
-    def construct(self, shards: Tensors, after: Any) -> tuple[Tensors, Tensor]:
-        rows = self.all_gather(ops.concat([shards[i].reshape(-1) for i in self.positions]), after)
-        return tuple([_assemble(rows, recipe) for recipe in self.recipes]), rows
+    def scatter(self, results: Tensors, zero: Tensor) -> tuple[Tensors, Tensor]:
+        """From the results for the positions in `owned`, this rank's shard of every result."""
+        columns = each(_disassemble, results, self.assemblies) if self.owned else ()
+        if self.spare:
+            padding = zeros(ops.depend(zero, results), self.dtype, self.members * self.spare)
+            columns = columns + (padding.reshape(self.members, self.spare),)
+        rows = self.all_to_all(_joined(columns, 1), zero)
+        parts = pick(parts_of(rows.reshape(1, -1), self.lengths), self.places)
+        return each(ops.reshape, parts, self.shapes), ops.depend(zero, rows)
 
 
-class _Share(nn.Cell):
-    """One collective that spreads some of one owner's results."""
+@ms.jit_class
+class Share:
+    """Gives all of `ranks` the tensors that `root` has, in one broadcast."""
 
     def __init__(
-        self, transfer: Transfer, layouts: Sequence[ShardLayout], owned: Sequence[int]
+        self, shapes: Sequence[tuple[int, ...]], ranks: Sequence[int], root: int, dtype: Any
     ) -> None:
-        super().__init__()
-        assert transfer.root is not None
-        self.positions = transfer.positions
-        self.sources = tuple(owned.index(i) for i in self.positions if i in owned)
-        self.shapes = tuple(matrix_shape(layouts[i]) for i in self.positions)
-        self.spans = _spans(self.shapes)
-        self.broadcast = Broadcast(transfer.ranks, transfer.root)
+        self.broadcast, self.sends, self.dtype = Broadcast(ranks, root), root == rank(), dtype
+        self.shapes, self.sizes = tuple(shapes), tuple(map(math.prod, shapes))
+        self.total = sum(self.sizes)
 
-    def construct(self, results: Tensors, after: Any) -> tuple[Tensors, Tensor]:
-        if self.sources:
-            vector = ops.concat([results[i].reshape(-1) for i in self.sources])
+    def __call__(self, tensors: Tensors, zero: Tensor) -> tuple[Tensors, Tensor]:
+        """Only the root's `tensors` are read."""
+        if self.sends:
+            vector = _joined(each(_flat, tensors), 0)
         else:
-            vector = ops.zeros((self.spans[-1][1],), ms.float32)
-        vector = self.broadcast(vector, after)
-        parts = [vector[span[0] : span[1]] for span in self.spans]
-        return tuple([part.reshape(shape) for part, shape in zip(parts, self.shapes)]), vector
+            vector = zeros(zero, self.dtype, self.total)
+        vector = self.broadcast(vector, zero)
+        parts = parts_of(vector.reshape(1, -1), self.sizes)
+        return each(ops.reshape, parts, self.shapes), ops.depend(zero, vector)
 
 
-def _spans(shapes: Sequence[tuple[int, ...]]) -> tuple[tuple[int, int], ...]:
-    ends = list(accumulate(math.prod(shape) for shape in shapes))
-    return tuple(zip([0, *ends], ends))
+def _flat(x: Tensor) -> Tensor:
+    return ops.reshape(x, (-1,))
 
 
-def _last_places(arrived: Sequence[int], wanted: Sequence[int]) -> tuple[int, ...]:
-    places = {position: place for place, position in enumerate(arrived)}
-    return tuple(places[position] for position in wanted)
+def _joined(parts: Tensors, axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else ops.concat(parts, axis)
 
 
-def _assembly(layout: ShardLayout) -> tuple[tuple[int, ...], ...]:
-    """How shards in rank order become the whole: a shape, a permutation and the whole's shape."""
-    axes = [0, *range(2, 2 + len(layout.local_shape))]
-    axes.insert(layout.tp_dim + 1 if layout.tp_dim else 0, 1)
-    return (layout.op, layout.tp, *layout.local_shape), tuple(axes), layout.whole_shape
+def _assembly(layout: ShardLayout) -> tuple[Any, ...]:
+    """Shards in rank order are (before, tp, inner, after), and the whole has the middle swapped."""
+    inner = math.prod(layout.local_shape[: layout.tp_dim])
+    stacked = layout.op, layout.tp, inner, math.prod(layout.local_shape[layout.tp_dim :])
+    if layout.tp_dim == 0:
+        stacked = 1, layout.op, layout.tp, stacked[3]
+    return stacked, 1 not in stacked[1:3], layout.whole_shape, layout.shards
 
 
-def _assemble(rows: Tensor, recipe: tuple) -> Tensor:
-    start, stop, stacked, axes, shape = recipe
-    return ops.transpose(rows[:, start:stop].reshape(stacked), axes).reshape(shape)
+def _assemble(rows: Tensor, assembly: tuple[Any, ...]) -> Tensor:
+    stacked, swaps, shape, _ = assembly
+    if swaps:
+        rows = ops.transpose(ops.reshape(rows, stacked), (0, 2, 1, 3))
+    return ops.reshape(rows, shape)
 
 
-def _cut(whole: Tensor, window: tuple | None) -> Tensor:
-    return whole if window is None else ops.slice(whole, window[0], window[1])
+def _disassemble(whole: Tensor, assembly: tuple[Any, ...]) -> Tensor:
+    stacked, swaps, _, shards = assembly
+    if swaps:
+        swapped = stacked[0], stacked[2], stacked[1], stacked[3]
+        whole = ops.transpose(ops.reshape(whole, swapped), (0, 2, 1, 3))
+    return ops.reshape(whole, (shards, -1))

@@ -39,6 +39,11 @@ def shapes_are_global() -> bool:
     return ms.get_auto_parallel_context("parallel_mode") in ("semi_auto_parallel", "auto_parallel")
 
 
+def on_cpu() -> bool:
+    """Whether the device is a CPU, which lacks bfloat16 products and most collectives."""
+    return ms.get_context("device_target") == "CPU"
+
+
 def group_name(ranks: Iterable[int]) -> str:
     """Return the name of the collective group of `ranks`, creating the group on first use.
 

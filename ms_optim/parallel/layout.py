@@ -7,6 +7,19 @@ from . import groups
 
 
 @dataclass(frozen=True)
+class Shard:
+    """How a parameter is spread: cut along `tp_dim`, unless -1, and each part's rows in `op`.
+
+    Attributes:
+        tp: The number of parts, if it is not the model's tensor-parallel size, as for experts.
+    """
+
+    tp_dim: int = -1
+    op: int = 1
+    tp: int | None = None
+
+
+@dataclass(frozen=True)
 class ShardLayout:
     """One parameter, as one rank holds it.
 
@@ -46,6 +59,11 @@ class ShardLayout:
     def sharded(self) -> bool:
         """Whether this rank holds less than the whole."""
         return self.shards > 1
+
+    @property
+    def by_rows(self) -> bool:
+        """Whether a shard is one range of the first dimension."""
+        return self.tp == 1 or self.tp_dim == 0
 
     @property
     def gathered(self) -> bool:

@@ -4,25 +4,18 @@ Every rank works this out alone from the same layouts and costs, and so reaches 
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from .layout import ShardLayout
 
-# Tensors share a collective up to this many elements (32 MiB). Beyond it the latency saved is
-# nothing beside the copy into the shared buffer.
-BUCKET_ELEMENTS = 1 << 23
+# For each rank or team, the positions that it works on at one time.
+Round = dict[int, list[int]]
 
-
-@dataclass(frozen=True)
-class Transfer:
-    """One collective over `ranks`. It carries the tensors at `positions`, from `root` if any."""
-
-    ranks: tuple[int, ...]
-    positions: tuple[int, ...]
-    root: int | None = None
+# The compiler's work on a tuple grows with the square of its length.
+_MOST_IN_A_BUCKET = 64
 
 
 def matrix_shape(layout: ShardLayout) -> tuple[int, ...]:
@@ -30,65 +23,94 @@ def matrix_shape(layout: ShardLayout) -> tuple[int, ...]:
     return layout.whole_shape if layout.gathered else layout.local_shape
 
 
-def assign_owners(layouts: Sequence[ShardLayout], costs: Sequence[float]) -> tuple[int, ...]:
-    """Return the rank that orthogonalises each position for the rank that `layouts` describe.
+def assign_owners(
+    layouts: Sequence[ShardLayout], costs: Sequence[float], kinds: Sequence[Hashable] | None = None
+) -> tuple[int, ...]:
+    """Return the rank that transforms each position for the rank that `layouts` describe.
 
-    The dearest goes first, to the rank with the least work so far. Experts stay where they are, so
-    for them the choice is between the groups that hold a copy, and each member takes its shard.
+    The most expensive goes first, to the rank with the least work so far. Positions of one kind
+    pass through the exchange together and ranks wait for each other there, so each kind is
+    balanced in itself. Experts stay where they are: the choice is between the groups that hold a
+    copy, and each member takes its shard.
     """
+    kinds = kinds or [None] * len(layouts)
+    world = max((layout.ranks.stop for layout in layouts), default=0)
+    total = np.zeros(world)
+    by_kind: dict[Hashable, np.ndarray] = defaultdict(lambda: np.zeros(world))
     owners = [0] * len(layouts)
-    loads = np.zeros(len(layouts[0].ranks) if layouts else 0)
-    for position in sorted(range(len(layouts)), key=lambda i: (_team(layouts[i]) == 1, -costs[i])):
+    for position in sorted(range(len(layouts)), key=lambda i: -costs[i]):
         layout = layouts[position]
-        teams = loads.reshape(-1, _team(layout))
-        choice = int(teams.max(axis=1).argmin())
-        teams[choice] += costs[position]
-        owners[position] = _receivers(layout)[choice]
+        team = 1 if layout.gathered else layout.shards
+        loads = [_by_team(load, layout, team) for load in (total, by_kind[kinds[position]])]
+        choice = int(np.lexsort([load.max(axis=1) for load in loads])[0])
+        for load in loads:
+            load[choice] += costs[position]
+        owners[position] = (layout.ranks if layout.gathered else layout.replicas)[choice]
     return tuple(owners)
 
 
-def plan_gathers(layouts: Sequence[ShardLayout], owners: Sequence[int]) -> list[Transfer]:
-    """The collectives that bring shards to their owners. Only an owner's own group takes part."""
-    routes = {
-        position: (layout.group, None)
-        for position, layout in enumerate(layouts)
-        if layout.gathered and owners[position] in layout.group
-    }
-    return _in_buckets(routes, layouts)
+def assign_keepers(
+    layouts: Sequence[ShardLayout], costs: Sequence[float], sizes: Sequence[int]
+) -> tuple[range, ...]:
+    """For `shard_state`: the group of ranks that keeps each position's state and updates it.
+
+    Work and state are balanced together: the position with the largest share of either goes
+    first, to the group whose larger share is then the least.
+    """
+    work = [
+        cost / layout.shards if layout.gathered else cost for layout, cost in zip(layouts, costs)
+    ]
+    shares = np.array([work, sizes], float).T
+    shares /= np.maximum(shares.sum(axis=0), 1)
+    loads = np.zeros((max((layout.ranks.stop for layout in layouts), default=0), 2))
+    keepers = [range(0)] * len(layouts)
+    for position in np.argsort(-shares.max(axis=1), kind="stable"):
+        layout = layouts[position]
+        teams = _by_team(loads, layout, layout.shards)
+        # Only what it adds to counts: a bias has no work, and may go to the busiest rank.
+        after = (teams.max(axis=1) + shares[position]) * (shares[position] > 0)
+        choice = int(np.lexsort([after.sum(axis=1), after.max(axis=1)])[0])
+        teams[choice] += shares[position]
+        keepers[position] = layout.ranks[choice * layout.shards :][: layout.shards]
+    return tuple(keepers)
 
 
-def plan_shares(layouts: Sequence[ShardLayout], owners: Sequence[int]) -> list[Transfer]:
-    """The collectives that take each owner's results to the ranks that need them."""
-    routes = {
-        position: (_receivers(layout), owners[position])
-        for position, layout in enumerate(layouts)
-        if len(_receivers(layout)) > 1
-    }
-    return _in_buckets(routes, layouts)
+def plan_rounds(
+    layouts: Sequence[ShardLayout], owners: Sequence[int], bucket_size: int
+) -> list[Round]:
+    """Divide positions of one kind into rounds, in which all owners work at the same time.
+
+    In a round an owner gets `bucket_size` elements of whole matrices, or as many as the round's
+    largest matrix has.
+    """
+    shapes = [matrix_shape(layout) for layout in layouts]
+    queues: dict[int, deque[int]] = {owner: deque() for owner in sorted(set(owners))}
+    for position in sorted(range(len(layouts)), key=lambda i: (-math.prod(shapes[i]), shapes[i])):
+        queues[owners[position]].append(position)
+    most = max(_MOST_IN_A_BUCKET // (layouts[0].shards if layouts[0].gathered else 1), 1)
+    rounds = []
+    while queues := {owner: queue for owner, queue in queues.items() if queue}:
+        room = max(bucket_size, *(math.prod(shapes[queue[0]]) for queue in queues.values()))
+        rounds.append({owner: _take(queue, shapes, room, most) for owner, queue in queues.items()})
+    return rounds
 
 
-def _team(layout: ShardLayout) -> int:
-    return 1 if layout.gathered else layout.shards
+def in_buckets(shapes: Sequence[tuple[int, ...]], bucket_size: int) -> list[list[int]]:
+    """Runs of positions that have up to `bucket_size` elements, or are one tensor."""
+    queue, buckets = deque(range(len(shapes))), []
+    while queue:
+        room = max(bucket_size, math.prod(shapes[queue[0]]))
+        buckets.append(_take(queue, shapes, room, _MOST_IN_A_BUCKET))
+    return buckets
 
 
-def _receivers(layout: ShardLayout) -> tuple[int, ...]:
-    return tuple(layout.ranks) if layout.gathered else layout.replicas
+def _take(queue: deque[int], shapes: Sequence[tuple[int, ...]], room: int, most: int) -> list[int]:
+    taken: list[int] = []
+    while queue and len(taken) < most and (room := room - math.prod(shapes[queue[0]])) >= 0:
+        taken.append(queue.popleft())
+    return taken
 
 
-def _in_buckets(
-    routes: Mapping[int, tuple[tuple[int, ...], int | None]], layouts: Sequence[ShardLayout]
-) -> list[Transfer]:
-    # Any two ranks list the collectives that they have in common in the same order.
-    transfers: list[Transfer] = []
-    filled = 0
-    for position in sorted(routes, key=lambda i: (len(routes[i][0]), routes[i][1] or 0)):
-        ranks, root = routes[position]
-        size = math.prod(matrix_shape(layouts[position]))
-        last = transfers[-1] if transfers else None
-        if last and (last.ranks, last.root) == (ranks, root) and filled + size <= BUCKET_ELEMENTS:
-            transfers[-1] = Transfer(ranks, (*last.positions, position), root)
-            filled += size
-        else:
-            transfers.append(Transfer(ranks, (position,), root))
-            filled = size
-    return transfers
+def _by_team(loads: np.ndarray, layout: ShardLayout, team: int) -> np.ndarray:
+    """A view of the loads of the layout's ranks, with a row for each team of consecutive ones."""
+    return loads[layout.ranks.start : layout.ranks.stop].reshape(-1, team, *loads.shape[1:])

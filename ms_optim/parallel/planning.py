@@ -1,5 +1,6 @@
 """Read each parameter's layout from a model object, and check it on every rank."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,51 +10,62 @@ from mindspore import Parameter
 from mindspore.communication import GlobalComm
 
 from .. import checks
+from .._mindspore.auto_parallel import op_threshold_bytes
 from . import groups
 from .agreement import Facts, agree
-from .layout import ShardLayout
+from .layout import Shard, ShardLayout
 
 _INIT = "start the job with msrun and call mindspore.communication.init() first"
 
 
 def plan_layouts(
-    params: Sequence[Parameter], model: Any, is_muon: Sequence[bool]
+    params: Sequence[Parameter], model: Any, needs_matrices: Sequence[bool]
 ) -> tuple[ShardLayout, ...]:
     """Return the layout of each parameter on this rank, and create the groups that they need.
 
-    Without a model every parameter is whole. With one, all ranks must call this together, and a
-    layout that is impossible, or differs between ranks, raises on all of them.
+    With a model, all ranks must call this together. On a CPU, a layout that is impossible, or
+    differs between ranks, raises on all of them. Where MindSpore does the sharding, an elementwise
+    update need not know of it, and such a parameter counts as whole.
     """
-    if model is None:
-        return tuple(ShardLayout.whole(param.shape) for param in params)
-    layouts: list[ShardLayout] = []
+    automatic = groups.shapes_are_global()
+    known = [index for index, flag in enumerate(needs_matrices) if flag or not automatic]
+    layouts = [ShardLayout.whole(param.shape) for param in params]
+    shards: list[Shard] = []
 
     def tensor_parallel() -> Facts:
         tp = _tp_size(model)
-        dims = _one_each("get_tp_dims", model.get_tp_dims(params), params)
+        if hasattr(model, "get_shards"):
+            shards.extend(_one_each("get_shards", model.get_shards(params), params))
+        else:
+            shards.extend(map(Shard, _one_each("get_tp_dims", model.get_tp_dims(params), params)))
         facts: Facts = {"tensor_model_parallel_size": tp}
-        for param, dim, muon in zip(params, dims, is_muon):
-            layout = _cut_for_tp(param, model, tp, dim, muon)
-            layouts.append(layout)
-            facts[param.name] = {
+        for index in known:
+            layouts[index] = layout = _cut_for_tp(params[index], shards[index], tp)
+            facts[params[index].name] = {
                 "shape": layout.local_shape,
                 "TP dimension": layout.tp_dim if layout.sharded else -1,
-                "Muon": bool(muon),
+                "Muon": bool(needs_matrices[index]),
             }
         return facts
 
     def optimizer_parallel() -> Facts:
-        sizes, _ = model.get_op_groups_info(params, _op_size_of_context())
+        sizes: Sequence[int] = [shard.op for shard in shards]
+        if not hasattr(model, "get_shards"):
+            # Also where MindSpore decides: a model may take parameters out of OP as it answers.
+            given = model.get_op_groups_info(params, _op_size_of_context())[0]
+            sizes = _one_each("get_op_groups_info", given, params)
         dp = model.get_gpt_transformer_config().data_parallel_size
-        for index, size in enumerate(_one_each("get_op_groups_info", sizes, params)):
-            if is_muon[index] or not groups.shapes_are_global():
-                layouts[index] = _cut_for_op(params[index].name, layouts[index], size, dp)
+        for index in () if automatic else known:
+            layouts[index] = _cut_for_op(params[index].name, layouts[index], sizes[index], dp)
         return {param.name: {"OP size": layout.op} for param, layout in zip(params, layouts)}
 
-    # Two rounds, because a model creates groups in the second and would wait there for a rank that
-    # has already failed.
-    agree(tensor_parallel)
-    agree(optimizer_parallel)
+    if model is not None:
+        # Two rounds, because a model creates groups in the second and would wait there for a rank
+        # that has already failed.
+        agree(tensor_parallel)
+        agree(optimizer_parallel)
+    for index in known if automatic else ():
+        layouts[index] = _cut_as_the_compiler(params[index], layouts[index])
     for layout in layouts:
         for ranks in (layout.group, layout.replicas):
             if layout.sharded and len(ranks) > 1:
@@ -76,36 +88,40 @@ def _op_size_of_context() -> int:
     if not ms.get_auto_parallel_context("enable_parallel_optimizer"):
         return 1
     size = ms.get_auto_parallel_context("optimizer_weight_shard_size")
-    if size < 1 and groups.shapes_are_global():
-        raise ValueError(
-            f"optimizer_weight_shard_size is {size}, but with enable_parallel_optimizer Muon must "
-            "know the size; set it to at most the data-parallel size"
-        )
-    return max(size, 1)
+    return size if size > 0 else len(groups.stage_ranks()) if groups.shapes_are_global() else 1
 
 
-def _one_each(method: str, values: Sequence[int], params: Sequence[Parameter]) -> Sequence[int]:
+def _one_each(method: str, values: Sequence[Any], params: Sequence[Parameter]) -> Sequence[Any]:
     if len(values) != len(params):
         raise ValueError(f"{method} gave {len(values)} values for {len(params)} parameters")
     return values
 
 
-def _cut_for_tp(param: Parameter, model: Any, tp: int, dim: int, muon: bool) -> ShardLayout:
+def _cut_for_tp(param: Parameter, shard: Shard, tp: int) -> ShardLayout:
     layout = ShardLayout.whole(param.shape)
-    dim = checks.integer(f"{param.name}: the TP dimension", dim, minimum=-1)
-    if not muon and (groups.shapes_are_global() or _from_mindformers(model) or not param.shape):
-        # MindFormers answers 0 even for a replicated norm. And where MindSpore does the sharding,
-        # an elementwise update need not know of it.
-        return layout
-    if dim < 1 and _holds_experts(model, param.name):
-        layout = replace(layout, whole_matrices=True)
-        if groups.shapes_are_global() and _from_mindformers(model):
-            tp = model.get_gpt_transformer_config().expert_model_parallel_size
-    if tp == 1 or dim == -1:
+    dim = checks.integer(f"{param.name}: the TP dimension", shard.tp_dim, minimum=-1)
+    tp = tp if shard.tp is None else checks.integer(f"{param.name}: the TP size", shard.tp)
+    if tp == 1 or dim == -1 or not param.shape:
         return layout
     if dim >= len(param.shape):
         raise ValueError(f"{param.name}: shape {param.shape} has no TP dimension {dim}")
+    if len(layout.ranks) % tp:
+        raise ValueError(
+            f"{param.name}: its {tp} parts do not divide the world size {len(layout.ranks)}"
+        )
     return replace(layout, local_shape=_shard_shape(param.name, layout, dim, tp), tp=tp, tp_dim=dim)
+
+
+def _cut_as_the_compiler(param: Parameter, layout: ShardLayout) -> ShardLayout:
+    """Under auto-parallel, the context alone decides which parts OP cuts, and in how many."""
+    replicas, op = len(layout.replicas), _op_size_of_context()
+    op = replicas if replicas % op else op
+    size = math.prod(layout.local_shape) * param.itemsize
+    if not param.parallel_optimizer or size < op_threshold_bytes():
+        return layout
+    if not layout.local_shape or layout.local_shape[0] % op:
+        return layout
+    return replace(layout, local_shape=_shard_shape(param.name, layout, 0, op), op=op)
 
 
 def _cut_for_op(name: str, layout: ShardLayout, op: int, dp: int) -> ShardLayout:
@@ -134,14 +150,3 @@ def _shard_shape(name: str, layout: ShardLayout, dim: int, parts: int) -> tuple[
             raise ValueError(f"{name}: dimension {dim} of {shape} cannot be cut in {parts}")
         shape[dim] //= parts
     return tuple(shape)
-
-
-def _holds_experts(model: Any, name: str) -> bool:
-    # The protocol has no method for this: MindFormers goes by the name.
-    if hasattr(model, "holds_experts"):
-        return bool(model.holds_experts(name))
-    return "mlp.experts.weight" in name
-
-
-def _from_mindformers(model: Any) -> bool:
-    return any(base.__module__.startswith("mindformers.") for base in type(model).__mro__)

@@ -28,19 +28,20 @@ void run_all(std::vector<Task>& tasks) {
 }
 
 void update_all(const Plan& plan) {
-  const Size step = *plan.step - plan.first_step + 1;
+  const Size step = Size{*plan.step} - plan.first_step + 1;
   std::vector<Task> tasks;
   for (const Entry& entry : plan.entries) {
     const double size = entry.gradient.size;
-    if (entry.rule == Rule::kAdam) {
-      tasks.push_back({size, [&] { update_adam(entry, plan.adam, step); }});
-    } else if (entry.rule == Rule::kLamb) {
-      tasks.push_back({size, [&] { update_lamb(entry, plan.adam, step); }});
-    } else if (entry.rule == Rule::kMomentum) {
-      tasks.push_back({size, [&] { update_momentum(entry, plan.muon); }});
+    const Rule& rule = *entry.rule;
+    if (rule.kernel == Kernel::kAdam) {
+      tasks.push_back({size, [&] { update_adam(entry, rule.adam, step); }});
+    } else if (rule.kernel == Kernel::kLamb) {
+      tasks.push_back({size, [&] { update_lamb(entry, rule.adam, step); }});
+    } else if (entry.direction) {
+      tasks.push_back({size, [&] { update_momentum(entry, rule.muon); }});
     } else {
       for (const Matrix& matrix : entry.matrices) {
-        tasks.push_back({cost_of(matrix.shape), [&] { update_muon(entry, matrix, plan.muon); }});
+        tasks.push_back({cost_of(matrix.shape), [&] { update_muon(entry, matrix, rule.muon); }});
       }
     }
   }
@@ -73,7 +74,7 @@ void step(const Arguments& arguments) {
     try {
       update_all(plan);
       if (plan.status) plan.file.check_earlier_writes();
-      ++*plan.step;
+      if (*plan.step < INT32_MAX - 2) ++*plan.step;  // it stops rather than wraps
     } catch (const std::system_error& error) {
       if (!plan.status) throw;
       failure = *plan.status = error.code().value();

@@ -9,6 +9,14 @@ namespace {
 
 constexpr Size kLongestSide = INT32_MAX;  // what a BLAS can take
 
+// A name as the plan holds it: its 32-bit FNV-1a hash.
+struct Name {
+  constexpr Name(const char* text) {
+    while (*text) hash = (hash ^ *text++) * 16777619 & 0xFFFFFFFF;
+  }
+  Size hash = 2166136261;
+};
+
 class Reader {
  public:
   explicit Reader(const Arguments& arguments)
@@ -18,13 +26,13 @@ class Reader {
 
   Plan plan() {
     Plan plan{};
-    plan.step = counter();
-    plan.first_step = within(-1, 0);
-    plan.status = counter();
-    file_ = plan.file = {static_cast<int>(within(-1, INT32_MAX))};
-    plan.adam = {scalar(), real(), real(), flag(), flag(), flag(), flag(), flag(), real(), real()};
-    plan.muon = {scalar(), flag(), flag(), real(), iteration()};
-    plan.entries.resize(count());
+    plan.step = at("step").counter();
+    plan.first_step = at("first_step").within(-1, 0);
+    plan.status = at("status").counter();
+    file_ = plan.file = {static_cast<int>(at("descriptor").within(-1, INT32_MAX))};
+    plan.rules.resize(at("rules").count());
+    for (Rule& each : plan.rules) each = rule();
+    plan.entries.resize(at("entries").count());
     for (Entry& each : plan.entries) each = entry(plan);
     require(next_ == words_.size, "the plan is too long");
     return plan;
@@ -38,26 +46,66 @@ class Reader {
   }
 
  private:
+  // Each field follows the hash of its name, so Python and C++ cannot differ unnoticed.
+  Reader& at(Name name) {
+    require(word() == name.hash, "a field of the plan is not the one expected");
+    return *this;
+  }
+
+  Rule rule() {
+    Rule rule{};
+    const Size kernel = at("kernel").word();
+    if (kernel == Name("muon").hash) {
+      rule.kernel = Kernel::kMuon;
+      rule.muon = {at("momentum").scalar(), at("nesterov").flag(), at("cautious_decay").flag(),
+                   at("neuron_beta").real(), at("iteration").iteration()};
+      return rule;
+    }
+    AdamSettings& adam = rule.adam;
+    adam.beta1 = at("beta1").scalar();
+    adam.beta2 = at("beta2").real();
+    adam.eps = at("eps").real();
+    adam.bias_correction = at("bias_correction").flag();
+    if (kernel == Name("adam").hash) {
+      rule.kernel = Kernel::kAdam;
+      adam.decoupled = at("decoupled").flag();
+      adam.amsgrad = at("amsgrad").flag();
+      adam.maximize = at("maximize").flag();
+    } else {
+      require(kernel == Name("lamb").hash, "the plan names an unknown kernel");
+      rule.kernel = Kernel::kLamb;
+      adam.eps_inside_sqrt = at("eps_inside_sqrt").flag();
+      adam.min_trust = at("min_coeff").real();
+      adam.max_trust = at("max_coeff").real();
+    }
+    return rule;
+  }
+
   Entry entry(const Plan& plan) {
     Entry entry{};
-    entry.rule = static_cast<Rule>(within(0, 3));
-    const Tensor weight = entry.weight.values = arguments_[word()];
-    entry.gradient = arguments_[word()];
+    entry.rule = &plan.rules[at("rule").within(0, Size(plan.rules.size()) - 1)];
+    const bool is_muon = entry.rule->kernel == Kernel::kMuon;
+    const Tensor weight = entry.weight.values = arguments_[at("weight").word()];
+    entry.gradient = arguments_[at("gradient").word()];
     require(weight.is_float() && entry.gradient.is_float(), "a weight or gradient is not a float");
     require(entry.gradient.same_shape(weight), "a gradient's shape is not its weight's");
-    entry.rate = scalar(), entry.decay = scalar();
-    entry.weight.master = like(weight, weight.type != Type::kFloat32);
-    const bool is_adam = entry.rule == Rule::kAdam;
-    entry.m = moment(weight, true);
-    entry.v = moment(weight, is_adam || entry.rule == Rule::kLamb);
-    entry.max_v = moment(weight, is_adam && plan.adam.amsgrad);
-    entry.direction = like(weight, entry.rule == Rule::kMomentum);
-    const Size neurons_at = word();
-    entry.matrices.resize(count());
+    entry.rate = at("rate").scalar();
+    entry.decay = at("decay").scalar();
+    entry.weight.master = at("master").like(weight);
+    Moment* moments[] = {&entry.m, &entry.v, &entry.max_v};
+    const Size needed = is_muon ? 1 : entry.rule->adam.amsgrad ? 3 : 2;
+    require(at("moments").count() == needed, "a rule has another number of moments");
+    for (Size index = 0; index < needed; ++index) *moments[index] = moment(weight);
+    entry.direction = at("direction").like(weight);
+    require(entry.direction || !entry.weight.master == (weight.type == Type::kFloat32),
+            "each half-precision weight needs a master, and no other");
+    const Size neurons_at = at("neurons").word();
+    entry.matrices.resize(at("matrices").count());
+    require(is_muon == (entry.direction || !entry.matrices.empty()), "only Muon has matrices");
     for (Matrix& each : entry.matrices) {
       each = matrix(weight.size);
       const Size first = word();
-      if (plan.muon.neuron_beta < 0) continue;
+      if (entry.rule->muon.neuron_beta < 0) continue;
       const Tensor neurons = arguments_.of_type(neurons_at, Type::kFloat32, "state is not float32");
       require(first >= 0 && first <= neurons.size - each.shape.rows,
               "NorMuon's state is too small");
@@ -80,18 +128,30 @@ class Reader {
     return matrix;
   }
 
-  // A float32 tensor of the weight's shape. The index is there whether it is `needed` or not.
-  float* like(const Tensor& weight, bool needed) {
+  // A float32 tensor of the weight's shape, or none.
+  float* like(const Tensor& weight) {
     const Size index = word();
-    if (!needed) return nullptr;
+    if (index < 0) return nullptr;
     const Tensor tensor = arguments_.of_type(index, Type::kFloat32, "state is not float32");
     require(tensor.same_shape(weight), "the shape of some state is not its weight's");
     return tensor.floats();
   }
 
-  Moment moment(const Tensor& weight, bool needed) {
-    const Size start = within(-1, INT64_MAX / 8);
-    return {like(weight, needed && start < 0), file_, start};
+  Moment moment(const Tensor& weight) {
+    const Size index = word();
+    if (index >= 0) {
+      const Tensor tensor = arguments_[index];
+      require(tensor.is_float(), "a moment is not a float");
+      require(tensor.same_shape(weight), "the shape of some state is not its weight's");
+      return {tensor, file_, -1};
+    }
+    const Size start = at("offset").within(0, INT64_MAX / 2), name = at("dtype").word();
+    const Type type = name == Name("float32").hash    ? Type::kFloat32
+                      : name == Name("bfloat16").hash ? Type::kBfloat16
+                      : name == Name("float16").hash  ? Type::kFloat16
+                                                      : Type::kOther;
+    require(type != Type::kOther, "a moment is not a float");
+    return {{nullptr, type}, file_, start};
   }
 
   // A setting that is either the only element of a tensor, or a constant.
@@ -144,7 +204,7 @@ class Reader {
 
 Entry::Room Entry::room() const {
   const bool converts = gradient.type != Type::kFloat32;
-  if (!converts && !m.in_file() && !v.in_file() && !max_v.in_file()) return {};
+  if (!converts && !m.needs_room() && !v.needs_room() && !max_v.needs_room()) return {};
   const Size chunk = std::min(kChunk, gradient.size);
   float* first = scratch().floats(4 * chunk);
   return {first, first + chunk, first + 2 * chunk, first + 3 * chunk};

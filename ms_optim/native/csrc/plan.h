@@ -1,5 +1,5 @@
-// What one step does, read from the words that optimizers/native_update.py writes. Reading checks
-// every index, shape and type, so that the update rules need not.
+// What one step does, read from the int64 array that native/plan.py encodes. Reading checks every
+// field's name, index, shape and type, so that the update rules need not.
 #pragma once
 
 #include <vector>
@@ -9,10 +9,9 @@
 
 namespace mso {
 
-constexpr Size kPlanVersion = 1;
+constexpr Size kPlanVersion = 2;
 
-// In the order of native/words.py's RULES.
-enum class Rule { kAdam, kLamb, kMuon, kMomentum };
+enum class Kernel { kAdam, kLamb, kMuon };
 
 struct AdamSettings {
   double beta1, beta2, eps;
@@ -25,6 +24,13 @@ struct MuonSettings {
   bool nesterov, cautious_decay;
   double neuron_beta;  // negative without NorMuon
   Iteration iteration;
+};
+
+// A rule with its hyperparameters. Only the kernel's own settings are filled in.
+struct Rule {
+  Kernel kernel;
+  AdamSettings adam;
+  MuonSettings muon;
 };
 
 // Rows of a matrix that lie `stride` apart in their parameter.
@@ -41,12 +47,12 @@ struct Matrix {
 
 // One parameter.
 struct Entry {
-  Rule rule;
+  const Rule* rule;
   Weight weight;
   Tensor gradient;
   Moment m, v, max_v;
   float rate, decay;
-  float* direction;  // the output of Rule::kMomentum
+  float* direction;  // if given, Muon only advances its momentum and writes this
   std::vector<Matrix> matrices;
 
   // Four chunks of this thread's scratch, or none if everything is float32 in memory.
@@ -61,8 +67,7 @@ struct Plan {
   Size first_step;       // what it is before the first
   std::int32_t* status;  // the errno of a failed read or write, until the state is loaded again
   File file;
-  AdamSettings adam;
-  MuonSettings muon;
+  std::vector<Rule> rules;
   std::vector<Entry> entries;
 };
 

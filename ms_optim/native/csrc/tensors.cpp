@@ -8,8 +8,9 @@
 namespace mso {
 namespace {
 
-constexpr Size kFloat = sizeof(float);
-constexpr Size kReadAhead = 32 * kChunk;
+constexpr Size kReadAhead = 4 << 20;  // bytes
+
+Size width_of(Type type) { return type == Type::kFloat32 ? 4 : 2; }
 
 Type type_named(std::string_view name) {
   constexpr std::string_view kNames[] = {"float32", "float16", "bfloat16", "int32", "int64"};
@@ -27,6 +28,11 @@ void for_halves(const Tensor& tensor, Size offset, Size count, Each each) {
     });
   };
   tensor.type == Type::kFloat16 ? loop(Float16{}) : loop(Bfloat16{});
+}
+
+void write_halves(const Tensor& tensor, Size offset, Size count, const float* floats) {
+  for_halves(tensor, offset, count,
+             [=](auto format, auto& half, Size i) { half = format.narrow(floats[i]); });
 }
 
 }  // namespace
@@ -66,23 +72,36 @@ float* Weight::open(Size offset, Size count) const {
 }
 
 void Weight::close(Size offset, Size count) const {
-  if (!master) return;
-  const float* exact = master + offset;
-  for_halves(values, offset, count,
-             [=](auto format, auto& half, Size i) { half = format.narrow(exact[i]); });
+  if (master) write_halves(values, offset, count, master + offset);
 }
 
 float* Moment::open(Size offset, Size count, float* room) const {
-  if (!in_file()) return memory + offset;
+  if (!in_file()) return const_cast<float*>(read_floats(values, offset, count, room));
+  const Size width = width_of(values.type), first = start + offset * width;
   // On entering a stretch, ask for the next, which the disk then reads during the arithmetic.
-  const Size first = start + offset, edge = ceil_div(first, kReadAhead) * kReadAhead;
-  if (edge < first + count) file.fetch_ahead((edge + kReadAhead) * kFloat, kReadAhead * kFloat);
-  file.read(first * kFloat, count * kFloat, room);
+  const Size edge = ceil_div(first, kReadAhead) * kReadAhead;
+  if (edge < first + count * width) file.fetch_ahead(edge + kReadAhead, kReadAhead);
+  if (values.type == Type::kFloat32) {
+    file.read(first, count * width, room);
+  } else {
+    std::uint16_t halves[kChunk];
+    file.read(first, count * width, halves);
+    read_floats({halves, values.type}, 0, count, room);
+  }
   return room;
 }
 
-void Moment::close(Size offset, Size count, const float* values) const {
-  if (in_file()) file.write((start + offset) * kFloat, count * kFloat, values);
+void Moment::close(Size offset, Size count, const float* floats) const {
+  const Size width = width_of(values.type);
+  if (values.type == Type::kFloat32) {
+    if (in_file()) file.write(start + offset * width, count * width, floats);
+  } else if (in_file()) {
+    std::uint16_t halves[kChunk];
+    write_halves({halves, values.type}, 0, count, floats);
+    file.write(start + offset * width, count * width, halves);
+  } else {
+    write_halves(values, offset, count, floats);
+  }
 }
 
 }  // namespace mso

@@ -53,15 +53,16 @@ struct Weight {
   void close(Size offset, Size count) const;
 };
 
-// A float32 moment, in memory or in a file.
+// A moment of any floating type, in memory or in a file.
 struct Moment {
-  float* memory = nullptr;
+  Tensor values;  // without data if it is in a file
   File file;
-  Size start = -1;  // in the file, in elements
+  Size start = -1;  // in the file, in bytes
 
   bool in_file() const { return start >= 0; }
+  bool needs_room() const { return in_file() || (values.data && values.type != Type::kFloat32); }
   float* open(Size offset, Size count, float* room) const;
-  void close(Size offset, Size count, const float* values) const;
+  void close(Size offset, Size count, const float* floats) const;
 };
 
 }  // namespace mso

@@ -1,0 +1,43 @@
+"""The raw memory of tensors, for calling a kernel without starting a graph."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from mindspore import Tensor
+
+from . import lookup
+
+
+class RawAccess(NamedTuple):
+    """Tensor's public wrappers of these would double the time that a call spends in Python."""
+
+    address: Callable[[Tensor], int]
+    is_contiguous: Callable[[Tensor], bool]
+    shape: Callable[[Tensor], Any]
+    dtype: Callable[[Tensor], Any]
+    wait: Callable[[], None]  # for operators that still run; CPU has no public way
+
+
+@cache
+def raw_access() -> RawAccess | None:
+    without = "each direct call of a native optimizer starts a graph, which takes milliseconds"
+    found = []
+    for paths in (
+        ["mindspore._c_expression:TensorPy._data_ptr"],
+        ["mindspore._c_expression:TensorPy.is_contiguous"],
+        ["mindspore:Tensor._shape"],
+        ["mindspore:Tensor._dtype"],
+        [f"mindspore.{home}.api:_pynative_executor.sync" for home in ("graph", "common")],
+    ):
+        found.append(lookup(*paths, without=without))
+        if found[-1] is None:
+            return None
+    return RawAccess(found[0], found[1], attrgetter("_shape"), attrgetter("_dtype"), found[4])
+
+
+def no_grad() -> AbstractContextManager[Any]:
+    """A block in which a trainable Parameter may be written in place."""
+    return (lookup("mindspore:_no_grad", without="a gradient may record a load") or nullcontext)()

@@ -1,0 +1,88 @@
+"""An optimizer with one rule for hidden matrices and another for the rest."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from mindspore import Parameter
+
+from .. import checks
+from ..model.routing import Route, default_route, misrouted
+from .optimizer import Optimizer
+from .plan import Choice
+from .qk_clip import QKClip
+from .rule import MatrixRule, Rule
+
+DEFAULT_THRESHOLD = 100
+
+
+class MatrixOptimizer(Optimizer):
+    """Routes each parameter to `rule` or to `fallback`, and lets the model clip afterwards.
+
+    A group's `use_muon` decides first, then the model, then the network's layers or else the
+    parameter's name.
+    """
+
+    _group_keys = ("use_muon", *Optimizer._group_keys)
+
+    def __init__(
+        self,
+        params: Any,
+        rule: MatrixRule,
+        *args: Any,
+        fallback: Rule,
+        fallback_lr_scale: float,
+        qk_clip_threshold: float | None,
+        model: Any,
+        **options: Any,
+    ) -> None:
+        _check_threshold(qk_clip_threshold, model)
+        # Before Cell.__init__, since Optimizer.__init__ asks for the choices.
+        vars(self).update(_fallback=(fallback, fallback_lr_scale), _routed_by_name=[])
+        super().__init__(params, rule, *args, model=model, **options)
+        if not any(entry.needs_matrices for entry in self.entries):
+            warnings.warn(
+                f"no parameter gets {rule.name}; optimizer.summary() says why", stacklevel=3
+            )
+        if suspects := misrouted(self._routed_by_name):
+            more = f" and {len(suspects) - 5} more" if len(suspects) > 5 else ""
+            warnings.warn(
+                f"{', '.join(suspects[:5])}{more}: routed to {rule.name} by name, but it looks "
+                "like no hidden matrix; pass the network in place of its parameters, or say "
+                "use_muon in a group",
+                stacklevel=3,
+            )
+        if model is not None and qk_clip_threshold is not None:
+            self.clip = QKClip(self._described, self.parameters, self.masters, qk_clip_threshold)
+
+    def _default_rules(self) -> tuple[Rule, ...]:
+        return self.rule, self._fallback[0]
+
+    def _choose(self, param: Parameter, route: Route | None, group: Mapping[str, Any]) -> Choice:
+        model = self._described
+        # A ModelLayout's filter goes by names wherever its patterns are silent.
+        silent = hasattr(model, "declared_route") and model.declared_route(param.name) is None
+        if "use_muon" in group:
+            matrix = checks.flag(f"{param.name}: use_muon", group["use_muon"])
+            reason = "its group's use_muon"
+        elif route is not None and (model is None or silent):
+            matrix, reason = route.muon, route.reason
+        elif model is not None:
+            matrix, reason = model.get_muon_filter()(param), "the model's filter"
+        else:
+            matrix, reason = default_route(param)
+            self._routed_by_name.append(param)
+        if matrix:
+            return Choice(self.rule, reason)
+        return Choice(self._fallback[0], reason, self._fallback[1], cycles=False)
+
+
+def _check_threshold(threshold: Any, model: Any) -> None:
+    if threshold not in (None, math.inf):
+        checks.number("qk_clip_threshold", threshold, positive=True)
+    if model is None and threshold not in (None, DEFAULT_THRESHOLD):
+        warnings.warn(
+            "qk_clip_threshold has no effect without a model; pass model=ModelLayout(...)",
+            stacklevel=4,
+        )

@@ -1,0 +1,141 @@
+"""Making the plan: each parameter's layout, its pieces, and who keeps its state."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mindspore import Parameter
+
+from ..model import pieces
+from ..model.cuts import Cut
+from ..parallel import plan_layouts, shapes_are_global
+from ..parallel.agreement import Facts, agree
+from ..parallel.owners import assign_keepers, matrix_shape
+from .plan import Entry, Piece
+
+
+def complete(
+    entries: Sequence[Entry], params: Sequence[Parameter], model: Any, shard_state: bool
+) -> tuple[Entry, ...]:
+    """Fill in what follows from the entries' rules and the model."""
+    layouts = plan_layouts(params, model, [entry.needs_matrices for entry in entries])
+    result = [replace(entry, layout=layout) for entry, layout in zip(entries, layouts)]
+
+    def describe() -> Facts:
+        for entry in result:
+            _check_shardable(entry)
+        for entry in _with_pieces([entry for entry in result if entry.needs_matrices], model):
+            result[entry.index] = entry
+        facts = {entry.name: {"pieces": [p.shape for p in entry.pieces]} for entry in result}
+        return {"shard_state": shard_state, **facts}
+
+    if any(layout.sharded for layout in layouts):
+        agree(describe)
+    else:
+        describe()
+    return tuple(_with_keepers(result) if shard_state else result)
+
+
+def _check_shardable(entry: Entry) -> None:
+    if entry.rule is None:
+        return
+    shape, label = entry.layout.whole_shape, f"{entry.name}: {entry.rule_name}"
+    if entry.needs_matrices and len(shape) < 2:
+        raise ValueError(
+            f"{label} needs two or more dimensions, but it has shape {shape} and is chosen by "
+            f"{entry.reason or 'the optimizer'}"
+        )
+    shapes = [tuple(each) for each in entry.rule.state_shapes(shape)]
+    if len(shapes) != len(entry.rule.slots):
+        raise ValueError(f"{label} gives {len(shapes)} shapes for the slots {entry.rule.slots}")
+    # Under auto-parallel, only the compiler knows how a parameter without matrices is cut.
+    unknown = shapes_are_global() and len(entry.layout.ranks) > 1 and not entry.needs_matrices
+    needs_whole = not entry.rule.elementwise or any(each != shape for each in shapes)
+    if needs_whole and (entry.layout.sharded or unknown):
+        raise ValueError(
+            f"{label} is not elementwise and needs the whole weight, but a rank "
+            f"{'may hold' if unknown else 'holds'} only a shard of it"
+        )
+
+
+def _with_pieces(entries: Sequence[Entry], model: Any) -> list[Entry]:
+    if model is None or hasattr(model, "declared_split"):
+        return [_declared(entry, model) for entry in entries]
+    return _by_functions(entries, model)
+
+
+def _declared(entry: Entry, model: Any) -> Entry:
+    layout, route = entry.layout, entry.route
+    declared = None if model is None else model.declared_split(entry.name)
+    if declared is not None:
+        cut = declared.cut(entry.name, layout.whole_shape)
+    elif route is not None:
+        cut = Cut.whole(layout.whole_shape, route.view is not None, route.transposed)
+    else:
+        cut = Cut.whole(layout.whole_shape)
+    local = cut.shard(layout.shards) if layout.sharded and layout.by_rows else None
+    # Row state can be cut along with the matrices only if all pieces have equally many.
+    if local is not None and (entry.row_slot is None or len({b[0] for b in local.batches}) == 1):
+        cut, layout = local, replace(layout, whole_matrices=True)
+    found = pieces.of_cut(cut, locate=entry.rule.backend == "native")
+    return _completed(replace(entry, layout=layout), found)
+
+
+def _by_functions(entries: Sequence[Entry], model: Any) -> list[Entry]:
+    functions = model.make_model_muon_fns()
+    asked, placed = [], []
+    for entry in entries:
+        layout, (split, merge) = entry.layout, functions
+        if layout.sharded and layout.by_rows and _holds_experts(model, entry.name):
+            layout = replace(layout, whole_matrices=True)
+            if not hasattr(model, "holds_experts"):
+                experts = pieces.SomeExperts(split, merge, layout.shards)
+                split, merge = experts.split, experts.merge
+        locate = entry.rule.backend == "native" and not layout.sharded
+        asked.append(pieces.Question(entry.name, matrix_shape(layout), split, merge, locate))
+        placed.append(replace(entry, layout=layout))
+    return [_completed(entry, found) for entry, found in zip(placed, pieces.of_functions(asked))]
+
+
+def _holds_experts(model: Any, name: str) -> bool:
+    # The protocol has no method for this, and its own models go by the name.
+    if hasattr(model, "holds_experts"):
+        return bool(model.holds_experts(name))
+    return "mlp.experts.weight" in name
+
+
+def _completed(entry: Entry, found: pieces.Pieces) -> Entry:
+    batches = [pieces.batch_shape(shape) for shape in found.shapes]
+    matrices = [(b[2], b[1]) if found.outputs_last else (b[1], b[2]) for b in batches]
+    scales = list(entry.rule.piece_scales(matrices))
+    if len(scales) != len(batches) or not all(_is_positive(scale) for scale in scales):
+        raise ValueError(
+            f"{entry.name}: the scaling of {entry.rule_name} must give a finite number above 0 "
+            f"for each of the matrices {matrices}, but gives {scales}"
+        )
+    # A kernel takes rows as they are stored, which matters once they have a state.
+    reachable = found.stored is not None and not (found.transposes and entry.row_slot)
+    stored: Any = found.stored if reachable else [None] * len(batches)
+    made = tuple(map(Piece, found.shapes, batches, map(float, scales), stored))
+    return replace(entry, pieces=made, splitter=found.splitter)
+
+
+def _is_positive(value: Any) -> bool:
+    try:
+        return 0 < float(value) < math.inf
+    except (TypeError, ValueError):
+        return False
+
+
+def _with_keepers(entries: Sequence[Entry]) -> list[Entry]:
+    if shapes_are_global():
+        raise ValueError(
+            "shard_state is for ranks that each hold their own parameters; under auto-parallel, "
+            "enable_parallel_optimizer shards the state"
+        )
+    shared = [e for e in entries if e.rule is not None and len(e.layout.replicas) > 1]
+    sizes = [sum(map(math.prod, e.rule.state_shapes(e.layout.local_shape))) for e in shared]
+    keepers = assign_keepers([e.layout for e in shared], [e.cost for e in shared], sizes)
+    by_index = {entry.index: ranks for entry, ranks in zip(shared, keepers)}
+    return [replace(entry, keepers=by_index.get(entry.index)) for entry in entries]

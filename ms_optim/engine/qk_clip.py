@@ -1,0 +1,40 @@
+"""Calling a model's QK-clip after the update."""
+
+from typing import Any
+
+import mindspore as ms
+from mindspore import ParameterTuple, Tensor, ops
+
+from ..parallel import on_cpu
+from ..tensors import widen
+from ..tuples import each, item, pick
+from .subset import write
+
+
+@ms.jit_class
+class QKClip:
+    """The model is shown the float32 masters, and what it returns goes to them and the weights."""
+
+    def __init__(
+        self, model: Any, weights: ParameterTuple, masters: ParameterTuple, threshold: float
+    ) -> None:
+        self.weights, self.masters, self.on_cpu = weights, masters, on_cpu()
+        self.mastered = tuple(master is not weight for weight, master in zip(weights, masters))
+        self.names = tuple(weight.name for weight in weights)
+        self.layers = model.get_param_layer_indices(weights)
+        self.threshold = Tensor([float(threshold)], ms.float32)
+        self.split, self.merge = model.make_model_muon_fns()
+        self.scaling = model.apply_qk_clip_scaling
+
+    def __call__(self) -> Any:
+        arguments = self.masters, self.names, self.layers, self.threshold, self.split, self.merge
+        pairs = tuple(self.scaling(*arguments))
+        if not pairs:
+            return ()
+        indices, clipped = (
+            each(item, pairs, (0,) * len(pairs)),
+            each(item, pairs, (1,) * len(pairs)),
+        )
+        targets = (pick(self.mastered, indices), pick(self.weights, indices))
+        masters = pick(self.masters, indices)
+        return each(ops.partial(write, self.on_cpu), *targets, masters, each(widen, clipped))

@@ -1,0 +1,107 @@
+"""Which rules have a kernel, and a step's plan as the int64 array that `csrc/plan.cpp` reads."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..newton_schulz.coefficients import with_restarts
+from . import words
+
+Fields = dict[str, Any]
+
+
+def has_kernel(rule: Any) -> bool:
+    """Whether a kernel does exactly what `rule` does. None serves a subclass."""
+    patched = any(callable(getattr(type(rule), name, None)) for name in vars(rule))
+    return _path(rule) in _KERNELS and not patched
+
+
+def rule_fields(rule: Any, momentum_at: int = words.NONE) -> Fields:
+    """A rule's kernel and settings. `momentum_at` is the tensor that holds a scheduled momentum."""
+    return _KERNELS[_path(rule)](rule, momentum_at)
+
+
+def encode(plan: Fields) -> np.ndarray:
+    """Each field follows the hash of its name, which the kernel checks. A string is its hash."""
+    return words.encode(_named(plan))
+
+
+def _moments(rule: Any, momentum_at: int) -> Fields:
+    return {
+        "beta1": (momentum_at, float(rule.betas[0])),
+        "beta2": float(rule.betas[1]),
+        "eps": float(rule.eps),
+        "bias_correction": rule.bias_correction,
+    }
+
+
+def _adam(rule: Any, momentum_at: int) -> Fields:
+    return {
+        "kernel": "adam",
+        **_moments(rule, momentum_at),
+        "decoupled": rule.decoupled,
+        "amsgrad": rule.amsgrad,
+        "maximize": rule.maximize,
+    }
+
+
+def _lamb(rule: Any, momentum_at: int) -> Fields:
+    return {
+        "kernel": "lamb",
+        **_moments(rule, momentum_at),
+        "eps_inside_sqrt": rule.eps_inside_sqrt,
+        "min_coeff": float(rule.min_coeff),
+        "max_coeff": float(rule.max_coeff),
+    }
+
+
+def _muon(cautious: bool) -> Callable[[Any, int], Fields]:
+    def fields(rule: Any, momentum_at: int) -> Fields:
+        steps = with_restarts(rule.triples, rule.precision)
+        return {
+            "kernel": "muon",
+            "momentum": (momentum_at, float(rule.momentum)),
+            "nesterov": rule.nesterov,
+            "cautious_decay": cautious,
+            "neuron_beta": float(rule.neuron_beta) if rule.row_slot else -1.0,
+            "iteration": words.iteration(rule.precision, steps),
+        }
+
+    return fields
+
+
+# By a type's full name, so that this package need not import the optimizers that use it.
+_KERNELS: dict[str, Callable[[Any, int], Fields]] = {
+    "ms_optim.optimizers.adam.AdamRule": _adam,
+    "ms_optim.optimizers.adam.AdamWRule": _adam,
+    "ms_optim.optimizers.lamb.LambRule": _lamb,
+    "ms_optim.optimizers.muon.MuonRule": _muon(cautious=False),
+    "ms_optim.optimizers.muon.NorMuonRule": _muon(cautious=False),
+    "ms_optim.optimizers.muon.CautiousMuonRule": _muon(cautious=True),
+    "ms_optim.optimizers.muon.CautiousNorMuonRule": _muon(cautious=True),
+}
+
+
+def _path(rule: Any) -> str:
+    return f"{type(rule).__module__}.{type(rule).__qualname__}"
+
+
+def _named(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return tuple((_hash(name), _named(field)) for name, field in value.items())
+    if isinstance(value, list):
+        return [_named(each) for each in value]
+    if isinstance(value, tuple):
+        return tuple(_named(each) for each in value)
+    return _hash(value) if isinstance(value, str) else value
+
+
+@cache
+def _hash(name: str) -> int:
+    """32-bit FNV-1a."""
+    result = 2166136261
+    for byte in name.encode():
+        result = (result ^ byte) * 16777619 & 0xFFFFFFFF
+    return result

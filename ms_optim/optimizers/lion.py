@@ -1,0 +1,45 @@
+"""Lion."""
+
+from typing import Any
+
+from mindspore import Tensor, ops
+
+from ..engine import arguments
+from ..engine.optimizer import Optimizer
+from ..engine.rule import Rule, Tensors
+
+
+class LionRule(Rule):
+    """The sign of a blend of the gradient and its running mean."""
+
+    slots = ("lion_m",)
+
+    def __init__(self, betas: tuple[float, float] = (0.9, 0.99)) -> None:
+        self.betas = arguments.betas("betas", betas)
+
+    def update(
+        self, p: Tensor, g: Tensor, state: Tensors, lr: Tensor, wd: Tensor, step: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        (m,), (beta1, beta2) = state, self.betas
+        p = p * (1 - lr * wd) - lr * ops.sign(beta1 * m + (1 - beta1) * g)
+        return p, (beta2 * m + (1 - beta2) * g,)
+
+
+class Lion(Optimizer):
+    """Lion (Chen et al.).
+
+        p ← p·(1 − lr·wd) − lr·sign(β₁·m + (1 − β₁)·g)
+        m ← β₂·m + (1 − β₂)·g
+
+    The `options` are `Optimizer`'s.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        learning_rate: Any = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: Any = 0.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, LionRule(betas), learning_rate, weight_decay, **options)

@@ -1,0 +1,62 @@
+"""Graph code with a rank's own shapes, where MindSpore traces with the whole ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, ops
+
+from ..tuples import each
+from .groups import shapes_are_global
+from .layout import ShardLayout
+
+Shape = tuple[int, ...]
+
+
+@ms.jit_class
+class LocalView:
+    """`view.local(tensors)` gives them the shapes of their shards, and `view.whole` undoes that.
+
+    Under auto-parallel, shapes are global while a step is traced and local once it is partitioned.
+    Each method is an `ops.Morph` that declares the other shape and becomes nothing afterwards, so
+    the code between them is ordinary graph code. Otherwise neither does anything.
+    """
+
+    def __init__(self, names: Sequence[str], layouts: Sequence[ShardLayout]) -> None:
+        self.automatic = shapes_are_global()
+        if self.automatic:
+            shapes = tuple(layout.local_shape for layout in layouts)
+            self.to_local = _declared(_checked(tuple(names), shapes), shapes)
+            self.to_whole = _declared(_same, tuple(layout.whole_shape for layout in layouts))
+
+    def local(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return self.to_local(tensors) if self.automatic else tensors
+
+    def whole(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return self.to_whole(tensors) if self.automatic else tensors
+
+
+def _declared(function: Any, shapes: tuple[Shape, ...]) -> ops.Morph:
+    return ops.Morph(function, lambda _: shapes, _same).add_prim_attr("self_define_shard", True)
+
+
+def _checked(names: tuple[str, ...], shapes: tuple[Shape, ...]) -> Any:
+    def checked(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tensors if _fit(names, shapes, each(ops.shape, tensors)) else ()
+
+    return checked
+
+
+@ops.constexpr(reuse_result=False)
+def _fit(names: tuple[str, ...], planned: tuple[Shape, ...], found: tuple[Shape, ...]) -> bool:
+    for name, ours, theirs in zip(names, planned, found):
+        if tuple(ours) != tuple(theirs):
+            raise ValueError(
+                f"{name}: the optimizer expects shards of shape {ours}, but the network's "
+                f"strategies give {theirs}; describe them with model=ModelLayout(shards=...)"
+            )
+    return True
+
+
+def _same(value: Any) -> Any:
+    return value
