@@ -116,7 +116,9 @@ class Part:
             self.directions(grads, step, zero)  # for the state alone
         if self.share is not None:
             updates, zero = self.share(updates, zero)
-        return ops.depend(zero, self.subset.apply(self.view.whole(updates), self.scales, values))
+        return ops.depend(
+            zero, self.subset.apply(self.view.whole(step, updates), self.scales, values)
+        )
 
 
 @ms.jit_class
@@ -149,7 +151,7 @@ class Round:
             updates = each(
                 ops.partial(cast, part.sent), part.directions(grads[self.own], step, zero)
             )
-            updates = part.view.local(updates)
+            updates = part.view.local(step, updates)
             if self.exchange is not None:
                 updates, zero = self.exchange.gather(updates, zero)
             if self.transform is not None:

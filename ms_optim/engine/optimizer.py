@@ -218,7 +218,7 @@ def _checked_offload(offload: Any, backend: str) -> Offload | None:
     device = ms.get_context("device_target")
     if offload is not None and device != "Ascend" and backend != "native":
         raise ValueError(
-            "offload (or swap) needs an Ascend, or the native back end on CPU, but this optimizer "
+            "offload (or swap) needs the native back end on CPU, or an Ascend, but this optimizer "
             f"runs on the graph back end on {device}"
         )
     return offload

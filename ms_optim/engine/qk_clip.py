@@ -23,7 +23,8 @@ class QKClip:
         self.names = tuple(weight.name for weight in weights)
         self.layers = model.get_param_layer_indices(weights)
         self.threshold = Tensor([float(threshold)], ms.float32)
-        self.split, self.merge = model.make_model_muon_fns()
+        functions = getattr(model, "make_model_muon_fns", None)
+        self.split, self.merge = functions() if functions else (None, None)
         self.scaling = model.apply_qk_clip_scaling
 
     def __call__(self) -> Any:

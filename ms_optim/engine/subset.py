@@ -147,5 +147,5 @@ def read(mastered: bool, weight: Parameter, master: Parameter) -> Tensor:
 
 def write(on_cpu: bool, mastered: bool, weight: Parameter, master: Parameter, value: Any) -> Tensor:
     done = store(on_cpu, weight, value)
-    # Last, because MindSpore can lose a side effect that comes after the returned value's.
-    return ops.assign(master, cast(ms.float32, value)) if mastered else done
+    # Through `depend`, because MindSpore can lose a side effect whose result is not returned.
+    return ops.depend(ops.assign(master, cast(ms.float32, value)), done) if mastered else done

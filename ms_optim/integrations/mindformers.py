@@ -22,7 +22,8 @@ class Muon(optimizers.Muon):
     """`ms_optim.Muon` from a YAML's keys. By default it rounds and scales as MindFormers does."""
 
     def __init__(self, params: Any, *args: Any, swap: Any = False, **keys: Any) -> None:
-        known = inspect.signature(optimizers.Muon.__init__).parameters
+        kinds = optimizers.Optimizer, optimizers.Muon
+        known = {key for kind in kinds for key in inspect.signature(kind.__init__).parameters}
         for key in [key for key in keys if key not in known]:
             del keys[key]
             warnings.warn(

@@ -7,14 +7,14 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor
 
-from ..engine.optimizer import PlannedOptimizer
+from ..engine.optimizer import Optimizer
 from ..optimizers.adamw import FUSED_PREFIXES
 from ..tensors import overwrite, widen
 
 _OTHER_PREFIX = {**FUSED_PREFIXES, **{fused: plain for plain, fused in FUSED_PREFIXES.items()}}
 
 
-def load_state(optimizer: PlannedOptimizer, state: Any) -> None:
+def load_state(optimizer: Optimizer, state: Any) -> None:
     """Load moments and the step count, after checking all of them.
 
     Unlike `ms.load_param_into_net`, it converts between the plain and the fused AdamW, and changes

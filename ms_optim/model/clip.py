@@ -79,7 +79,8 @@ def _places(known: tuple[str, ...], names: tuple[str, ...]) -> tuple[int, ...]:
 
 
 def _scaled(table: Tensor, weight: Tensor, lookup: Tensor, view: Any) -> Tensor:
-    return view.whole((view.local((weight,))[0] * ops.gather(table, lookup, 0),))[0]
+    (shard,) = view.local(table, (weight,))
+    return view.whole(table, (shard * ops.gather(table, lookup, 0),))[0]
 
 
 def _reset(largest: Tensor, start: int, running: Any, latest: Any) -> Tensor:

@@ -51,7 +51,16 @@ class MuonModel(Protocol):
 def check_model(model: Any) -> None:
     """Raise TypeError, naming them, if `model` lacks methods of the protocol."""
     methods = [name for name in vars(MuonModel) if not name.startswith("_")]
-    missing = [name for name in methods if not callable(getattr(model, name, None))]
+    replaced = {
+        "make_model_muon_fns": "declared_split",
+        "get_tp_dims": "get_shards",
+        "get_op_groups_info": "get_shards",
+    }
+    missing = [
+        name
+        for name in methods
+        if not any(callable(getattr(model, way, None)) for way in (name, replaced.get(name, name)))
+    ]
     if missing:
         raise TypeError(
             f"model: {type(model).__name__} lacks {', '.join(missing)}; give an object with the "

@@ -63,13 +63,13 @@ class NewtonSchulz:
 
     def __call__(self, x: Tensor, backend: str) -> Tensor:
         if backend == "native":
-            return cast(x.dtype, _kernel(x.shape)(self.plan, cast(ms.float32, x))[0])
+            return cast(x.dtype, _kernel(x.shape)(self.plan, cast(ms.float32, x)))
         return cast(x.dtype, self.in_graph(cast(self.in_graph.dtype, x)))
 
 
 @ops.constexpr(reuse_result=False)
-def _kernel(shape: Shape) -> Kernel:
-    return _cached_kernel(tuple(shape))
+def _kernel(shape: Shape) -> ops.Custom:
+    return _cached_kernel(tuple(shape)).operator
 
 
 @lru_cache(maxsize=256)

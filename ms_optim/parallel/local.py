@@ -15,11 +15,15 @@ Shape = tuple[int, ...]
 
 @ms.jit_class
 class LocalView:
-    """`view.local(tensors)` gives them the shapes of their shards, and `view.whole` undoes that.
+    """`view.local` gives tensors the shapes of their shards, and `view.whole` undoes that.
 
     Under auto-parallel, shapes are global while a step is traced and local once it is partitioned.
     Each method is an `ops.Morph` that declares the other shape and becomes nothing afterwards, so
     the code between them is ordinary graph code. Otherwise neither does anything.
+
+    The `anchor` is any computed value that does not come from a gradient. The partitioner follows
+    each Reshape's first inputs back, and if it finds a gradient there, replaces the target shape
+    with that of the parameter's shard. The anchor leads it elsewhere.
     """
 
     def __init__(self, names: Sequence[str], layouts: Sequence[ShardLayout]) -> None:
@@ -27,21 +31,24 @@ class LocalView:
         if self.automatic:
             shapes = tuple(layout.local_shape for layout in layouts)
             self.to_local = _declared(_checked(tuple(names), shapes), shapes)
-            self.to_whole = _declared(_same, tuple(layout.whole_shape for layout in layouts))
+            self.to_whole = _declared(_second, tuple(layout.whole_shape for layout in layouts))
 
-    def local(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return self.to_local(tensors) if self.automatic else tensors
+    def local(self, anchor: Tensor, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return self.to_local(anchor, tensors) if self.automatic else tensors
 
-    def whole(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return self.to_whole(tensors) if self.automatic else tensors
+    def whole(self, anchor: Tensor, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return self.to_whole(anchor, tensors) if self.automatic else tensors
 
 
 def _declared(function: Any, shapes: tuple[Shape, ...]) -> ops.Morph:
-    return ops.Morph(function, lambda _: shapes, _same).add_prim_attr("self_define_shard", True)
+    def infer_shape(anchor: Any, tensors: Any) -> tuple[Shape, ...]:
+        return shapes
+
+    return ops.Morph(function, infer_shape, _second).add_prim_attr("self_define_shard", True)
 
 
 def _checked(names: tuple[str, ...], shapes: tuple[Shape, ...]) -> Any:
-    def checked(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def checked(anchor: Tensor, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tensors if _fit(names, shapes, each(ops.shape, tensors)) else ()
 
     return checked
@@ -58,5 +65,5 @@ def _fit(names: tuple[str, ...], planned: tuple[Shape, ...], found: tuple[Shape,
     return True
 
 
-def _same(value: Any) -> Any:
+def _second(anchor: Any, value: Any) -> Any:
     return value

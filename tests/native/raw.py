@@ -8,6 +8,7 @@ import numpy as np
 
 from ms_optim.accuracy import oracle, reference
 from ms_optim.native import INSTRUCTIONS, Library, words
+from ms_optim.native.plan import encode
 from ms_optim.newton_schulz.coefficients import resolve, with_restarts
 
 NONE = words.NONE
@@ -29,18 +30,30 @@ def step(library, rule, weight, gradient, descriptor=NONE, rows=None):
     """One step at a rate of 0.1, with AMSGrad and NorMuon; the moments are in a file if given."""
     moments = [np.zeros(weight.shape, np.float32) for _ in range(4)]
     neurons, (count, status, result) = np.zeros(len(weight), np.float32), np.zeros((3, 1), np.int32)
-    places = [(NONE if descriptor < 0 else n * weight.size, 3 + n) for n in range(3)]
-    matrix = (
-        rows or len(weight),
-        weight.shape[1],
-        1.0,
-        [(0, rows or len(weight), weight.shape[1])],
-        0,
-    )
-    entry = (words.RULES.index(rule), 1, 2, (NONE, 0.1), (NONE, 0.0), 6, *places, NONE, 7, [matrix])
-    adam = (NONE, 0.9), 0.999, 1e-8, True, True, True, False, False, 0.01, 10.0
-    muon = (NONE, 0.95), True, True, 0.9, iteration("float32")
-    plan = words.encode(8, 0, 9, descriptor, adam, muon, [entry])
+    half, used = weight.dtype != np.float32, {"adam": 3, "lamb": 2, "muon": 1}[rule]
+    in_file = [(NONE, {"offset": 4 * n * weight.size, "dtype": "float32"}) for n in range(used)]
+    height, width = rows or len(weight), weight.shape[1]
+    shared = {"beta1": (NONE, 0.9), "beta2": 0.999, "eps": 1e-8, "bias_correction": True}
+    settings = {
+        "adam": {**shared, "decoupled": True, "amsgrad": True, "maximize": False},
+        "lamb": {**shared, "eps_inside_sqrt": False, "min_coeff": 0.01, "max_coeff": 10.0},
+        "muon": {"momentum": (NONE, 0.95), "nesterov": True, "cautious_decay": True}
+        | {"neuron_beta": 0.9, "iteration": iteration("float32")},
+    }
+    entry = {
+        "rule": 0,
+        "weight": 1,
+        "gradient": 2,
+        "rate": (NONE, 0.1),
+        "decay": (NONE, 0.0),
+        "master": 6 if half else NONE,
+        "moments": [3, 4, 5][:used] if descriptor < 0 else in_file,
+        "direction": NONE,
+        "neurons": 7,
+        "matrices": [(height, width, 1.0, [(0, height, width)], 0)] * (rule == "muon"),
+    }
+    counters = {"step": 8, "first_step": 0, "status": 9, "descriptor": descriptor}
+    plan = encode({**counters, "rules": [{"kernel": rule, **settings[rule]}], "entries": [entry]})
     library.call_on_arrays(
         "mso_step", plan, weight, gradient, *moments, neurons, count, status, result
     )

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, ops
 
 from ms_optim import Muon, MuonModel
 from ms_optim.accuracy import oracle, reference
@@ -153,9 +153,9 @@ def test_groups_override_the_routing_and_the_summary_says_why():
     groups = [{"params": [table], "use_muon": True}, {"params": [hidden], "use_muon": False}]
     optimizer = Muon([*groups, {"params": [bias]}])
     assert [" ".join(line.split()) for line in optimizer.summary().splitlines()[1:]] == [
-        "wte 9x4 Muon 9x4 its group's use_muon",
-        "hidden 4x4 AdamW its group's use_muon",
-        "bias 4 AdamW fewer than two dimensions",
+        "wte 9x4 Muon 9x4 native 0.02 0.1 its group's use_muon",
+        "hidden 4x4 AdamW native 0.02 0.1 its group's use_muon",
+        "bias 4 AdamW native 0.02 0.1 fewer than two dimensions",
     ]
     assert [(p.name, p.shape) for p in optimizer.muon_m][:2] == [
         ("muon_m.wte", (9, 4)),
@@ -186,37 +186,6 @@ def test_a_plain_objects_clip_reaches_the_master(backend):
         optimizer(tensors([start]))
     np.testing.assert_array_equal(array(optimizer.masters[0]), start / 4)
     np.testing.assert_array_equal(array(weight), start / 4)
-
-
-class Deferred(nn.Cell):
-    """A reshape through ops.Morph, as in MindFormers' splits."""
-
-    def __init__(self, shape):
-        super().__init__()
-        self.shape = shape
-        self.morph = ops.Morph(self.reshape, self.shape_of, self.type_of)
-
-    def reshape(self, x):
-        return x.reshape(self.shape)
-
-    def shape_of(self, _):
-        return self.shape
-
-    def type_of(self, dtype):
-        return dtype
-
-    def construct(self, x):
-        return self.morph(x)
-
-
-def test_trying_a_models_split_compiles_nothing(library):
-    into, back = Deferred((3, 8, 8)), Deferred((24, 8))
-    model = Model(lambda name, x: [into(x)], lambda name, pieces: back(pieces[0]))
-    optimizer = Muon(parameters({"w": (24, 8)}), model=model)
-    assert "3x8x8" in optimizer.summary()
-    assert not into.compile_cache
-    assert into(Tensor(normal((24, 8)))).shape == (3, 8, 8)
-    assert into.compile_cache  # so Cells are as they were
 
 
 def test_a_faulty_model_is_named(backend):

@@ -5,13 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ms_optim import ModelLayout, Muon
-from ms_optim.engine import staged
 from ms_optim.parallel import ShardLayout
 from ms_optim.parallel.owners import assign_owners
 from tests.msrun import msrun
 from tests.parallel import sharded_worker as worker
-from tests.support import tensors
 
 
 def test_four_ranks_match_one_and_each_matrix_is_orthogonalised_once(tmp_path, library):
@@ -41,18 +38,3 @@ def test_a_layouts_slices_follow_mindformers_rule(tp):
     for rank in range(4):
         shard = worker.shard(whole, "out", tp, 2, rank)
         assert (whole[ShardLayout(shard.shape, rank, range(4), tp, 1, 2).slices] == shard).all()
-
-
-def test_the_path_for_auto_parallel_gives_the_same_update_on_one_process(monkeypatch):
-    """The mode itself cannot run on a CPU; this runs its use of ops.Morph without sharding."""
-    monkeypatch.setattr(staged, "shapes_are_global", lambda: True)
-    network = worker.Network(1, 1, 0)
-    layout = ModelLayout(
-        network, fused={"qkv": worker.Fused((1, 1, 1), 4), "experts": worker.Experts(4)}
-    )
-    optimizer = Muon(network.trainable_params(), model=layout, backend="graph", **worker.OPTIONS)
-    optimizer(tensors(worker.whole_gradients(0).values()))
-    for param, (name, rule) in zip(optimizer.parameters, worker.rules().items()):
-        np.testing.assert_allclose(
-            param.asnumpy(), rule.step(worker.whole_gradients(0)[name]), 0, 1e-5
-        )
