@@ -38,17 +38,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs, help="what to measure")
     parser.add_argument("--models", nargs="+", choices=models, default=models, help="on what")
     parser.add_argument("--steps", type=int, default=5, help="timed steps of each process")
+    parser.add_argument("--rows", type=int, help="rows or windows of a batch, in place of a job's")
     parser.add_argument("--scratch", help="a directory on the disk to measure")
     timing.add_json_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     checks.integer("steps", args.steps)
+    given_rows = None if args.rows is None else checks.integer("rows", args.rows)
     results = timing.begin(args)
     for job in args.jobs:
         for model in args.models:
             size, rows = _SIZES["reduction" if job == "cap" else job][model]
-            base = {"model": model, "size": size, "rows": rows, "steps": args.steps}
+            base = {"model": model, "size": size, "rows": given_rows or rows, "steps": args.steps}
             runs = results[f"{job}, {model}"] = _runs(job, {**base, "directory": args.scratch})
             print(f"{job}, {model}: {_verdict(job, *runs.values())}")
             for label, found in runs.items():

@@ -13,6 +13,7 @@
 #define MSO_INT16_INSTRUCTIONS_H
 #define MSO_AVX512
 #define MSO_BF16
+#define flatten noinline  // flattening would triple the time to compile
 #define __builtin_cpu_supports(feature) (feature[3] == '5' || __builtin_cpu_supports(feature))
 
 typedef float __m256 __attribute__((vector_size(32), may_alias, aligned(4)));

@@ -94,9 +94,21 @@ def check_everything(library, shapes=SHAPES):
             np.testing.assert_allclose(half, expected, atol=1e-2)
 
 
+def check_large(library):
+    """Several bands each way, shared among threads, with a cubic step and a quintic one."""
+    x = np.random.default_rng(0).standard_normal((259, 515), np.float32)
+    steps = [(1.5, -0.5, 0.0), (1.875, -1.25, 0.375)]
+    exact = oracle.orthogonalize(x, steps)
+    for precision, bound in ("float32", 1e-5), ("int16", 1e-4), ("bfloat16", 1e-2):
+        error = np.linalg.norm(orthogonalize(library, x, precision, steps) - exact)
+        assert error < bound * np.linalg.norm(exact), (library.instructions, precision)
+
+
 if __name__ == "__main__":
     modelled = Library(Path(sys.argv[1]))
     modelled.use_threads(3)
     for instructions in INSTRUCTIONS:
         modelled.use_instructions(instructions)
         check_everything(modelled)
+        if instructions in ("avx2", "amx"):
+            check_large(modelled)

@@ -1,6 +1,7 @@
 #include "file.h"
 
 #include <fcntl.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -34,7 +35,16 @@ void File::write(Size offset, Size size, const void* from) const {
 }
 
 void File::fetch_ahead(Size offset, Size size) const {
-  if (size > 0) posix_fadvise(descriptor, offset, size, POSIX_FADV_WILLNEED);
+  if (size <= 0) return;
+  // This advice fills the page cache with single pages, which for as long as they stay there cost
+  // twice as much to read and write as the large ones that a plain read makes. So it is not given
+  // for a range that was never written, nor for one that is in the cache already.
+  const off_t written = lseek(descriptor, offset, SEEK_DATA);
+  if (written >= offset + size || (written < 0 && errno == ENXIO)) return;
+  char last;
+  const iovec one_byte{&last, 1};
+  if (preadv2(descriptor, &one_byte, 1, offset + size - 1, RWF_NOWAIT) == 1) return;
+  posix_fadvise(descriptor, offset, size, POSIX_FADV_WILLNEED);
 }
 
 void File::check_earlier_writes() const {
