@@ -27,6 +27,9 @@ CONTENDERS: dict[str, dict[str, Any]] = {
     "you": {"ns_coefficients": "you"},
     "polar_express": {"ns_coefficients": "polar_express"},
     "deepseek_v4": {"ns_coefficients": "deepseek_v4"},
+    "cubic5": {"ns_coefficients": "cubic5"},
+    "int16": {"precision": "int16"},
+    "per_head": {"per_head": True},
     "normuon": {"neuron_beta": 0.95},
     "cautious": {"cautious_decay": True},
 }

@@ -81,7 +81,10 @@ class History(Hook):
 
 
 def build_optimizer(gpt: GPT, name: str, rate: Any, options: Mapping[str, Any]) -> nn.Optimizer:
-    """Muon or AdamW, both with β₂ = 0.95, and without decay on the norms' gains."""
+    """Muon or AdamW, both with β₂ = 0.95, and without decay on the norms' gains.
+
+    `options` are the optimizer's keywords, and for Muon also `per_head`.
+    """
     params = gpt.trainable_params()
     groups = [
         {"params": [param for param in params if param.ndim > 1]},
@@ -90,9 +93,15 @@ def build_optimizer(gpt: GPT, name: str, rate: Any, options: Mapping[str, Any]) 
     options = {"weight_decay": 0.1, **options}
     if name == "adamw":
         return AdamW(groups, rate, betas=(0.9, 0.95), **options)
-    if gpt.config.records_logits:
+    per_head = options.pop("per_head", False)
+    if per_head or gpt.config.records_logits:
         layers = Attention(
-            "blocks.*.attention", gpt.config.heads, query="query.weight", key="key.weight"
+            "blocks.*.attention",
+            gpt.config.heads,
+            query="query.weight",
+            key="key.weight",
+            value="value.weight",
+            per_head=per_head,
         )
         options["model"] = ModelLayout(gpt, attention=layers)
     return Muon(groups, rate, adamw_betas=(0.9, 0.95), **options)

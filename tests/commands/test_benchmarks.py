@@ -4,8 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
+from mindspore import Tensor
 
+from ms_optim.accuracy import oracle
 from ms_optim.benchmarks.convergence import Runner
+from ms_optim.commands.bench_convergence import CONTENDERS
+from ms_optim.lm.config import GPTConfig
+from ms_optim.lm.gpt import GPT
+from ms_optim.lm.run import build_optimizer
+from tests.support import array, error, normal
 
 pytestmark = pytest.mark.usefixtures("library")
 SHORT = "--num_steps 4 --trials 3 --seeds 2 --width 8 --layers 1 --batch_size 2 --only normuon"
@@ -33,3 +40,35 @@ def test_convergence_goes_on_after_an_interruption_and_each_run_starts_afresh(
     again, first = train(runner, *settings), list(saved.values())[-1]
     assert [point[2] for point in again] == [point[2] for point in first]
     assert "another --json" in refusal("bench-convergence", *SHORT.split(), "--seeds", 3)
+
+
+def test_the_per_head_contender_orthogonalizes_each_head_of_queries_keys_and_values():
+    gpt = GPT(GPTConfig(width=16, layers=1, heads=4))
+    options = {**CONTENDERS["per_head"], "weight_decay": 0.0}
+    optimizer = build_optimizer(gpt, "muon", 1.0, options)
+    before = {param.name: array(param).copy() for param in optimizer.parameters}
+    grads = {name: normal(weight.shape) for name, weight in before.items()}
+    optimizer(tuple(map(Tensor, grads.values())))
+    for layer, heads in ("query", 4), ("key", 4), ("value", 4), ("projection", 1):
+        weight = getattr(gpt.blocks[0].attention, layer).weight
+        expected = 0.2 * 16**0.5 * oracle.orthogonalize(grads[weight.name].reshape(heads, -1, 16))
+        assert error(before[weight.name] - array(weight), expected.reshape(16, 16)) < 1e-4, layer
+
+
+def test_every_muon_that_the_step_benchmark_times_does_the_same_update():
+    pytest.importorskip("torch")
+    from ms_optim.benchmarks import step
+
+    grads = [normal((2, 96, 32))]
+    expected = -0.02 * 0.2 * 96**0.5 * oracle.orthogonalize(grads[0])
+    for name, bound in {
+        "float32": 1e-4,
+        "int16": 1e-3,
+        "torch float32": 1e-4,
+        "torch gram float32": 1e-4,
+        "torch gram bfloat16": 5e-2,
+        "torch muon": 5e-2,
+    }.items():
+        call, weights = step.contender(name, grads)
+        call()
+        assert error(weights(), expected) < bound, name
