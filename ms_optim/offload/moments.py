@@ -18,7 +18,7 @@ _PAGE = 4096  # a write that starts inside a page would have to read it first
 
 
 class Moment(NamedTuple):
-    """A tensor of state that may be offloaded, in float32 or bfloat16."""
+    """A tensor of state that may be offloaded, of a floating type."""
 
     name: str
     shape: tuple[int, ...]
@@ -26,7 +26,7 @@ class Moment(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * (2 if self.dtype == ms.bfloat16 else 4)
+        return math.prod(self.shape) * (4 if self.dtype == ms.float32 else 2)
 
 
 class InFile:
@@ -42,7 +42,6 @@ class InFile:
 
     file: ScratchFile
     offset: int
-    start: int  # in elements
     shape: tuple[int, ...]
     dtype: Any
 
@@ -102,7 +101,7 @@ def _in_file(moment: Moment, file: ScratchFile, mapped: np.ndarray, offset: int)
     param = Parameter(Tensor.from_numpy(np.zeros(1, kind)), moment.name, requires_grad=False)
     param.set_data(Tensor.from_numpy(values), slice_shape=True)  # the constructor would copy
     param.__class__ = _subclass(param.__class__)  # Parameter.__new__ ignores subclasses
-    param.file, param.offset, param.start = file, offset, offset // kind.itemsize
+    param.file, param.offset = file, offset
     return param
 
 

@@ -52,11 +52,11 @@ class Adapter:
 
     def state_names(self) -> list[str]:
         """The names of the state of all ranks."""
-        return [param.name for param, _ in self.state()]
+        return [*self.cell.state_names(), self.cell.global_step.name]
 
     def rule_names(self) -> dict[str, str]:
         """The name of each weight's rule, by the weight's name."""
-        return {}
+        return dict(self.cell.rule_names)
 
     def state_was_replaced(self) -> None:
         """Say that all state has been loaded anew."""
@@ -91,6 +91,12 @@ class StockAdapter(Adapter):
             id(param) for param in (*self.weights, *self.rates.table.sources.get_parameters())
         }
         return [(param, None) for param in self.cell.get_parameters() if id(param) not in others]
+
+    def state_names(self) -> list[str]:
+        return [param.name for param, _ in self.state()]
+
+    def rule_names(self) -> dict[str, str]:
+        return {}
 
     def state_was_replaced(self) -> None:
         pass

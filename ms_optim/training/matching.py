@@ -6,6 +6,9 @@ from .adapter import Adapter
 from .checkpoint import Saved
 
 _ADVICE = "load_optimizer_states=False loads the weights alone"
+MASTER = "master."
+# `cautious_decay` is a setting, which leaves the meaning of the state as it is.
+_SAME_RULE = {"CautiousMuon": "Muon", "CautiousNorMuon": "NorMuon"}
 
 
 def check_model(saved: Saved, keys: Collection[str]) -> None:
@@ -24,29 +27,30 @@ def check_optimizer(saved: Saved, optimizer: Adapter) -> None:
         other += f", {kind}, not {optimizer.kind}"
     before = saved.facts["rules"] if "rules" in saved.facts else _rules_of_format_1(saved, rules)
     for name, rule in rules.items():
-        if before.get(name, rule) != rule:
+        then, now = (_SAME_RULE.get(each, each) for each in (before.get(name, rule), rule))
+        if then != now:
+            hint = ""
+            if (then, now) == ("Muon", "NorMuon"):
+                hint = ", so it lacks NorMuon's state: it was saved without neuron_beta"
             raise ValueError(
-                f"{other}: {name} has the rule {before[name]} there, and {rule} here; {_ADVICE}"
+                f"{other}: {name} has the rule {rule} here, and {before[name]} there{hint}; "
+                f"{_ADVICE}"
             )
     # Rules decide what state means, whichever class holds them. A stock optimizer has none.
     if kind != optimizer.kind and not (rules and before):
         raise ValueError(f"{other}; {_ADVICE}")
     ours = optimizer.state_names()
     theirs = [key.partition("/")[2] for key in saved.tensors if key.startswith("optimizer/")]
-    for name in _beyond(ours, theirs):
-        if name.startswith("neuron_v."):
-            raise ValueError(
-                f"{saved} lacks NorMuon's state ({name}): it was saved without neuron_beta; "
-                f"{_ADVICE}"
-            )
+    if name := _first_beyond(ours, theirs):
         raise ValueError(f"{other}: it lacks {name}; {_ADVICE}")
-    for name in _beyond(theirs, ours):
+    if name := _first_beyond(theirs, ours):
         raise ValueError(f"{other}: this one has no {name}; {_ADVICE}")
 
 
-def _beyond(names: Collection[str], others: Collection[str]) -> list[str]:
+def _first_beyond(names: Collection[str], others: Collection[str]) -> str | None:
+    """Masters do not count: they come and go with `master_weights`."""
     known = set(others)
-    return [name for name in names if name not in known]
+    return next((name for name in names if name not in known and not name.startswith(MASTER)), None)
 
 
 def _rules_of_format_1(saved: Saved, names: Collection[str]) -> Mapping[str, str]:
@@ -54,11 +58,9 @@ def _rules_of_format_1(saved: Saved, names: Collection[str]) -> Mapping[str, str
     kind = saved.facts["optimizer"]
     if kind.startswith("nn."):
         return {}
-    keys = (key.removeprefix("optimizer/") for key in saved.tensors if key.startswith("optimizer/"))
-    with_state = {key.partition(".")[2] for key in keys}
-    elementwise = "AdamW" if kind == "Muon" else kind
-    return {
-        name: "Muon" if f"optimizer/muon_m.{name}" in saved.tensors else elementwise
-        for name in names
-        if name in with_state
-    }
+    state = {key.partition("/")[2] for key in saved.tensors if key.startswith("optimizer/")}
+    rules = dict.fromkeys(names, "AdamW" if kind == "Muon" else kind)
+    for slot, rule in ("muon_m", "Muon"), ("neuron_v", "NorMuon"):
+        rules |= {name: rule for name in names if f"{slot}.{name}" in state}
+    with_state = {name.partition(".")[2] for name in state}
+    return {name: rule for name, rule in rules.items() if name in with_state}

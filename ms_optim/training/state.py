@@ -106,7 +106,8 @@ class StepState:
             matching.check_optimizer(saved, self._optimizer)
             optional |= {**self._scaler, _RANDOM: Item(ms.get_rng_state(), own=True)}
             optional |= self._totals() if sums else {}
-            items |= {**self._state, **self._pending(sums)}
+            for key, item in {**self._state, **self._pending(sums)}.items():
+                (optional if key.startswith(f"optimizer/{matching.MASTER}") else items)[key] = item
             if all(_fits(saved, key, item) for key, item in self._average.items()):
                 items |= self._average
         items |= {key: item for key, item in optional.items() if _fits(saved, key, item)}
@@ -144,7 +145,7 @@ class StepState:
             if key not in items:  # the mean loss of the update in progress is then unknown
                 _set(item.tensor, np.array(np.nan))
         for weight, master in zip(self._optimizer.weights, self._optimizer.masters):
-            if master is not weight and not with_optimizer:
+            if master is not weight and f"optimizer/{master.name}" not in items:
                 overwrite(master, widen(weight))
         self._optimizer.state_was_replaced()
 

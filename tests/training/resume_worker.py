@@ -111,6 +111,7 @@ def deepspeeds_cases():
         assert_same_bits(snapshot(loaded.network), snapshot(trained.network))
         assert not any(slot.parameter.asnumpy().any() for slot in loaded.optimizer.state_slots())
     frozen_weights_are_saved_once()
+    sharded_state()
     trainer_on_two_ranks()
     Path(f"done{get_rank()}").touch()
 
@@ -131,6 +132,30 @@ def frozen_weights_are_saved_once():
     network.first.weight.asnumpy()[...] = 0
     step.load_checkpoint("frozen")
     assert_same_bits(snapshot(network), before)
+
+
+def half_muon(**options):
+    network = Linear(np.float16)  # so that there are masters
+    return TrainStep(network, build("Muon", network.trainable_params(), neuron_beta=0.9, **options))
+
+
+def state(step):
+    return {s.parameter.name: s.parameter.asnumpy().copy() for s in step.optimizer.state_slots()}
+
+
+def sharded_state():
+    """The checkpoint "alone" is of one process, which reads "sharded" afterwards."""
+    sharded, whole = half_muon(shard_state=True), half_muon()
+    for step in (sharded, whole):
+        step.load_checkpoint("alone")
+    assert 0 < len(state(sharded)) < len(state(whole))
+    assert_same_bits(state(sharded), {name: state(whole)[name] for name in state(sharded)})
+    assert all(values.any() for values in state(sharded).values())
+    sharded(*grads(1, get_rank()))
+    sharded.save_checkpoint("sharded")
+    whole.load_checkpoint("sharded")
+    assert_same_bits(state(sharded), {name: state(whole)[name] for name in state(sharded)})
+    np.savez(f"state{get_rank()}.npz", **state(sharded))
 
 
 def trainer_on_two_ranks():

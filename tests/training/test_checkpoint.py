@@ -45,8 +45,14 @@ def test_a_run_resumed_in_a_new_process_ends_on_the_same_bits(tmp_path):
         assert_same_bits(dict(np.load(tmp_path / f"{name}.npz")), everything(step))
 
 
-def test_deepspeeds_three_cases_on_two_workers(tmp_path):
+def test_deepspeeds_three_cases_and_sharded_state_on_two_workers(tmp_path):
+    alone = worker.half_muon()
+    alone(*grads(2, 3))
+    alone.save_checkpoint(tmp_path / "alone")
     msrun(worker.__file__, 2, tmp_path, "deepspeeds_cases")
+    alone.load_checkpoint(tmp_path / "sharded")
+    kept = {**np.load(tmp_path / "state0.npz"), **np.load(tmp_path / "state1.npz")}
+    assert_same_bits(worker.state(alone), kept)
     assert sorted(path.name for path in tmp_path.glob("done*")) == ["done0", "done1"]
 
 

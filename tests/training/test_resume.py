@@ -2,14 +2,16 @@
 
 from pathlib import Path
 
+import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn
 
-from ms_optim import AdamW, LossScale, TrainStep
+from ms_optim import Adam, AdamW, Lamb, Lion, LossScale, Muon, Offload, Optimizer, TrainStep
+from ms_optim.optimizers.adam import AdamWRule
 from tests.support import array
 from tests.training.buffered import Buffered
-from tests.training.nets import Linear, grads
+from tests.training.nets import Linear, assert_same_bits, grads, snapshot
 
 GOLDENS = Path(__file__).parents[1] / "goldens"
 
@@ -67,6 +69,82 @@ def test_a_stock_optimizers_momentum_is_the_users_if_changed_and_else_the_runs(t
         step = build(built_with)
         step.load_checkpoint(tmp_path)
         assert float(step.optimizer.momentum) == expected
+
+
+def stepping(kind, dtype=np.float32, **options):
+    network = Linear(dtype)
+    return TrainStep(network, kind(network.trainable_params(), **options))
+
+
+def state_of(step):
+    return {slot.parameter.name: array(slot.parameter) for slot in step.optimizer.state_slots()}
+
+
+class Tweaked(AdamWRule):
+    """Its state has the names and shapes of AdamW's."""
+
+
+def test_a_checkpoint_of_another_rule_is_refused_with_the_names(tmp_path):
+    def mixed(params):
+        return Muon([{"params": params[:1]}, {"params": params[1:], "rule": Tweaked()}])
+
+    stepping(Muon).save_checkpoint(tmp_path)
+    for directory in (tmp_path, GOLDENS / "checkpoint_format_1"):
+        for step, message in [
+            (stepping(mixed), "b has the rule Tweaked here, and AdamW there"),
+            (stepping(Lion), "Muon, not Lion: w has the rule Lion here, and Muon there"),
+        ]:
+            before = snapshot(step.network)
+            with pytest.raises(ValueError, match=message):
+                step.load_checkpoint(directory)
+            assert_same_bits(snapshot(step.network), before)
+        stepping(Muon, cautious_decay=True).load_checkpoint(directory)
+
+
+def test_the_same_rule_loads_whichever_class_holds_it(tmp_path):
+    stepping(AdamW).save_checkpoint(tmp_path, client_state="loaded")
+    assert stepping(Optimizer, rule=AdamWRule()).load_checkpoint(tmp_path) == "loaded"
+
+
+@pytest.mark.parametrize(
+    ("tag", "kind", "options", "first_moment"),
+    [
+        ("adamw", AdamW, {}, "adam_m.w"),
+        ("fused", AdamW, {"use_fused": True}, "exp_avg.w"),
+        ("adam", Adam, {}, "adam_m.w"),
+        ("lamb", Lamb, {}, "adam_m.w"),
+        ("normuon", Muon, {"neuron_beta": 0.9, "cautious_decay": True}, "muon_m.w"),
+    ],
+)
+def test_each_released_optimizer_loads_its_format_1(tag, kind, options, first_moment):
+    """Each fixture has had one update with the gradients 2 and 3."""
+    step = stepping(kind, **options)
+    step.load_checkpoint(GOLDENS / "checkpoint_format_1_optimizers", tag)
+    np.testing.assert_allclose(state_of(step)[first_moment], 2 if kind is Muon else 0.2, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*tmpfs")
+def test_state_loads_in_another_state_dtype(tmp_path, library):
+    wide, narrow = stepping(AdamW), stepping(AdamW, state_dtype="bfloat16", offload=Offload("all"))
+    wide.optimizer(tuple(map(ms.Tensor, grads(1, 1))))
+    wide.save_checkpoint(tmp_path)
+    narrow.load_checkpoint(tmp_path)
+    narrow.save_checkpoint(tmp_path)
+    wide.load_checkpoint(tmp_path)
+    for step, dtype in (wide, ms.float32), (narrow, ms.bfloat16):
+        assert step.optimizer.exp_avg[0].dtype == dtype
+        np.testing.assert_array_equal(state_of(step)["adam_m.w"], 205 / 2048)  # 0.1, to 8 bits
+
+
+def test_masters_come_and_go_with_their_setting(tmp_path):
+    plain = stepping(AdamW, np.float16, master_weights=False, state_dtype="parameter")
+    mastered = stepping(AdamW, np.float16)
+    plain.network.w.set_data(ms.Tensor(np.full((2, 3), 3, np.float16)))
+    plain.save_checkpoint(tmp_path)
+    mastered.load_checkpoint(tmp_path)
+    np.testing.assert_array_equal(state_of(mastered)["master.w"], 3)
+    mastered.save_checkpoint(tmp_path)
+    plain.load_checkpoint(tmp_path)
 
 
 def buffered(loss_scale=None, **values):

@@ -109,10 +109,10 @@ class Saved:
             other = f"{self} is for another {'model' if of_model else 'optimizer'}"
             if about is None:
                 raise ValueError(f"{other}: it lacks {name}")
-            same_type = about["dtype"] == item.dtype
-            if section == "optimizer":  # `state_dtype` is a setting, and may have changed
-                same_type = stored_type(about["dtype"]) == stored_type(item.dtype)
-            if about["shape"] != item.whole_shape or not same_type:
+            types = {about["dtype"], item.dtype}
+            # `state_dtype` is a setting, and may have changed.
+            converts = section == "optimizer" and all("float" in each for each in types)
+            if about["shape"] != item.whole_shape or (len(types) > 1 and not converts):
                 raise ValueError(
                     f"{other}: {name} is {about['dtype']} of shape {tuple(about['shape'])} there, "
                     f"and {item.dtype} of shape {tuple(item.whole_shape)} here"
