@@ -32,3 +32,35 @@ def test_a_hundred_steps_match_pytorch(name, options, backend):
         theirs.step()
     for param, twin, start in zip(params, twins, starts):
         assert error(array(param), twin.detach().numpy(), start) < 1e-5
+
+
+def changes(ours, kind, steps, **options):
+    """How far our weights move, and a PyTorch optimizer's on the same gradients."""
+    starts = [array(param) for param in ours.parameters]
+    twins = [torch.tensor(start, requires_grad=True) for start in starts]
+    theirs = kind(twins, **options)
+    for step in range(steps):
+        grads = gradients(ours.parameters, step)
+        ours(tensors(grads))
+        for twin, grad in zip(twins, grads):
+            twin.grad = torch.tensor(grad)
+        theirs.step()
+    triples = zip(ours.parameters, twins, starts)
+    return [(array(param) - start, twin.detach().numpy() - start) for param, twin, start in triples]
+
+
+def test_a_hundred_steps_of_lion_match_a_peer():
+    peer = pytest.importorskip("pytorch_optimizer").Lion
+    ours = build("Lion", parameters(SHAPES), learning_rate=0.01, weight_decay=0.1)
+    for found, expected in changes(ours, peer, 100, lr=0.01, weight_decay=0.1):
+        assert error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [("original",) * 2, ("match_adamw", "match_rms_adamw")]
+)
+def test_muons_scalings_match_pytorchs(ours, theirs):
+    """To the rounding of its bfloat16 iteration. Another scaling would be 70% off or more."""
+    optimizer = build("Muon", parameters({"tall": (96, 24), "wide": (24, 96)}), scaling=ours)
+    for found, expected in changes(optimizer, torch.optim.Muon, 10, lr=0.02, adjust_lr_fn=theirs):
+        assert error(found, expected) < 2e-2

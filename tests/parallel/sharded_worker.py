@@ -62,7 +62,7 @@ class Network(nn.Cell):
         return sum([product.sum() for product in products])
 
 
-def build(tp, op, rank, backend="auto", **step_options):
+def build(tp, op, rank, backend="auto", options=None, **step_options):
     network = Network(tp, op, rank)
     layout = ModelLayout(
         network,
@@ -71,7 +71,8 @@ def build(tp, op, rank, backend="auto", **step_options):
         shards={name: Shard(dim, op) for name, dim in TP_DIMS.items()},
         tensor_parallel=tp,
     )
-    optimizer = Muon(network.trainable_params(), model=layout, backend=backend, **OPTIONS)
+    options = {**OPTIONS, **(options or {})}
+    optimizer = Muon(network.trainable_params(), model=layout, backend=backend, **options)
     return TrainStep(network, optimizer, **step_options)
 
 
@@ -98,8 +99,8 @@ def expect(step, expected, tp, op, rank):
         )
 
 
-def check_layout(tp, op, backend):
-    step, expected = build(tp, op, RANK, backend), rules()
+def check_layout(tp, op, backend, options=None):
+    step, expected = build(tp, op, RANK, backend, options), rules()
     native.load().take_flops()
     for index in range(3):
         # Only the last data-parallel rank sees head 3 at four times the threshold.
@@ -140,7 +141,7 @@ STEP = {"clip_norm": 1.0, "accumulation_steps": 2}
 
 
 def check_training_and_resharding():
-    step = build(2, 1, RANK, **STEP)
+    step = build(2, 1, RANK, options={"shard_state": True}, **STEP)
     for index in range(3):
         feed(step, index, 2, 1, RANK, 4)
     step.save_checkpoint("saved")
@@ -207,7 +208,12 @@ if __name__ == "__main__":
     RANK = get_rank()
     assert get_group_size() == 4
     check_refusals()
-    cases = [(2, 1, "graph"), (1, 2, "native"), (2, 2, "graph"), (2, 2, "native")]
+    cases = [
+        (2, 1, "graph"),
+        (1, 2, "native"),
+        (2, 1, "native", {"shard_state": True}),
+        (2, 2, "native"),
+    ]
     reports = [check_layout(*case) for case in cases]
     check_own_protocol()
     check_training_and_resharding()

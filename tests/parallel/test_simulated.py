@@ -1,19 +1,221 @@
-"""Small networks under semi_auto_parallel, on the simulated cluster."""
+"""Small networks on the simulated Ascend cluster, against the SVD."""
 
 from functools import partial
 
-from ms_optim import Experts, Fused
-from tests.simulation.networks import Weight, compile_network, errors, muon
+import numpy as np
+import pytest
+from mindspore import Parameter, Tensor, nn
 
+from ms_optim import (
+    Attention,
+    Experts,
+    Fused,
+    Lamb,
+    MaxLogits,
+    ModelLayout,
+    Muon,
+    Offload,
+    Shard,
+    orthogonalize,
+)
+from ms_optim.accuracy import oracle, reference
+from ms_optim.accuracy.network import FixtureModel
+from ms_optim.simulation import Cluster, Job, compile_ranks, cost
+from tests.optimizers import documented
+from tests.optimizers.test_muon import experts, unexperts
+from tests.simulation.networks import (
+    OracleMuon,
+    Weight,
+    compile_network,
+    default_oracle,
+    errors,
+    layout,
+    muon,
+    pieces_of,
+)
+from tests.support import error, normal, with_spectrum
+
+FLOAT32 = partial(muon, precision="float32")
 WEIGHTS = [
     Weight("qkv", (48, 8), 0, Fused((2, 1, 1), groups=2)),
+    Weight("heads", (48, 8), 0, Fused((2, 1, 1), groups=4, heads=(8, 4, 4))),
     Weight("out", (8, 16), 1),
     Weight("experts", (32, 12), 0, Experts(4, 2, "columns")),
+    Weight("halves", (16, 12), 0, Experts(2)),  # a rank has half an expert
+    Weight("odd", (5, 8)),  # OP cannot cut it
     Weight("router", (4, 8)),
     Weight("gain", (8,)),
 ]
 
 
-def test_tp_op_and_experts_match_the_svd():
-    programs = compile_network(WEIGHTS, partial(muon, precision="float32"), world=8, tp=2, op=2)
-    assert max(errors(programs, WEIGHTS).values()) < 1e-4
+def worst(programs, weights, *oracle_for):
+    return max(errors(programs, weights, *oracle_for).values())
+
+
+def test_tp_op_experts_and_replicas_together():
+    programs = compile_network(WEIGHTS, partial(FLOAT32, bucket_size=200), world=8, tp=2, op=2)
+    assert worst(programs, WEIGHTS) < 1e-4
+
+
+def test_a_parameter_below_the_threshold_is_not_cut():
+    """The threshold is 1 KiB, and counts a TP part's bytes."""
+    weights = [
+        Weight("below", (30, 16), 0),
+        Weight("at", (32, 16), 0),
+        Weight("half", (32, 16), 0, dtype="bfloat16"),
+    ]
+    programs = compile_network(weights, FLOAT32, world=4, tp=2, op=2, threshold=1)
+    assert [programs[0].layouts[weight.name].op for weight in weights] == [1, 2, 1]
+    assert worst(programs, weights) < 1e-4
+
+
+def variants(weight, start):
+    def merge(pieces):
+        whole = np.empty(start.size)
+        for places, piece in zip(split(np.arange(start.size).reshape(start.shape)), pieces):
+            whole[places] = piece
+        return whole.reshape(start.shape)
+
+    split = partial(pieces_of, weight.split)
+    return reference.Muon(start, split=split, merge=merge, neuron_beta=0.9, cautious_decay=True)
+
+
+def test_normuon_and_cautious_decay():
+    weights = [WEIGHTS[0], WEIGHTS[3], WEIGHTS[6]]
+    optimizer = partial(FLOAT32, neuron_beta=0.9, cautious_decay=True)
+    assert worst(compile_network(weights, optimizer, world=4, tp=2), weights, variants) < 1e-4
+
+
+def with_documented_rules(path, network, weights, tp, op):
+    params = network.trainable_params()
+    in_order = [*documented.groups(path, params), {"order_params": params}]
+    return Muon(in_order, model=layout(network, weights, tp, op))
+
+
+def test_the_documented_rules_run_sharded(tmp_path):
+    weights = [Weight("w", (8, 12), 1), Weight("b", (8,), 0)]
+    optimizer = partial(with_documented_rules, documented.write_rules(tmp_path))
+    programs = compile_network(weights, optimizer, world=2, tp=2)
+    assert worst(programs, weights, lambda _, start: documented.Expected(start)) < 1e-4
+
+
+class OwnSplits(FixtureModel):
+    def get_gpt_transformer_config(self):
+        config = super().get_gpt_transformer_config()
+        config.tensor_model_parallel_size = 2
+        return config
+
+    def get_tp_dims(self, params):
+        return (1,) * len(params)
+
+    def make_model_muon_fns(self):
+        return experts, unexperts
+
+
+def with_own_splits(network, *_):
+    return Muon(network.trainable_params(), model=OwnSplits(), precision="float32")
+
+
+def test_a_models_split_functions_get_whole_matrices():
+    weights = [Weight("w", (24, 8), 1)]
+    programs = compile_network(weights, with_own_splits, world=2, tp=2)
+    assert worst(programs, weights, lambda _, x: OracleMuon(x, partial(experts, ""))) < 1e-4
+
+
+def with_clip(network, weights, tp, op):
+    network.recorder = MaxLogits(4)
+    attention = Attention("", 4, qkv="qkv")
+    model = ModelLayout(network, attention=attention, shards={"qkv": Shard(0)}, tensor_parallel=tp)
+    return Muon(network.trainable_params(), 0.0, model=model)
+
+
+def test_a_layouts_clip_scales_each_ranks_rows():
+    cluster = Cluster(compile_network([Weight("qkv", (24, 4), 0)], with_clip, world=4, tp=2, op=2))
+    start = normal((24, 4))
+    cluster.load({"qkv": start, "recorder.max_logits_val": np.array([0, 400, 50, 1600.0])})
+    cluster.update({"qkv": start})
+    factors = np.repeat([1, 0.5, 1, 0.25] * 2 + [1] * 4, 2)[:, None]
+    np.testing.assert_allclose(cluster.whole("qkv"), start * factors)
+
+
+def undeclared(kind, network, *_):
+    return kind(network.trainable_params())
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [(Lamb, "w: Lamb is not elementwise"), (Muon, r"w: .* shards of shape \(8, 12\), but")],
+)
+def test_a_layout_that_cannot_be_served_is_named(kind, message):
+    with pytest.raises(ValueError, match=message):
+        compile_network([Weight("w", (8, 12), 1)], partial(undeclared, kind), 2, tp=2, ranks=[0])
+
+
+def test_a_ranks_peak_does_not_grow_with_depth_and_traffic_follows_its_shards():
+    def measured(depth):
+        weights = [Weight(f"w{n}", (256, 256), 0) for n in range(depth)]
+        optimizer = partial(muon, bucket_size=256 * 256)
+        return cost(compile_network(weights, optimizer, world=4, tp=4, ranks=[0])[0])
+
+    shallow, deep = measured(4), measured(16)
+    assert deep.peak <= 1.05 * shallow.peak
+    # In bfloat16: three quarters of each of its 4 matrices, and its quarter of the other 12.
+    assert deep.received == 2 * 256 * 256 * (4 * 3 / 4 + 12 / 4)
+
+
+class Replica(nn.Cell):
+    def __init__(self, shapes, **options):
+        super().__init__(auto_prefix=False)
+        params = [Parameter(np.zeros(shape, np.float32), name) for name, shape in shapes.items()]
+        self.optimizer = Muon(params, precision="float32", **options)
+
+    def construct(self, *grads):
+        return self.optimizer(grads)
+
+
+SHAPES = {"a": (4, 6), "b": (7, 3), "c": (5,)}
+
+
+def replica():
+    inputs = [Tensor(np.zeros(shape, np.float32)) for shape in SHAPES.values()]
+    return Job(Replica(SHAPES, shard_state=True, offload=Offload("all")), inputs)
+
+
+def test_sixteen_replicas_that_shard_their_state_match_one():
+    cluster = Cluster(compile_ranks(replica, 16))
+    starts = {name: normal(shape) for name, shape in SHAPES.items()}
+    rules = {name: default_oracle(Weight(name, x.shape), x) for name, x in starts.items()}
+    cluster.load(starts)
+    for step in range(2):
+        grads = {name: normal(shape, step + 1) for name, shape in SHAPES.items()}
+        cluster.call([list(grads.values())] * 16)
+        for name, grad in grads.items():
+            rules[name].step(grad)
+    for name, rule in rules.items():
+        np.testing.assert_allclose(cluster.whole(name), rule.weight, 0, 1e-5)
+    assert sum(np.shape(state.get("muon_m.a")) == (4, 6) for state in cluster.state) == 1
+
+
+class Narrow(nn.Cell):
+    def construct(self, *matrices):
+        return tuple([orthogonalize(x, precision="bfloat16") for x in matrices])
+
+
+NARROW = [(96, 96), (64, 256), (256, 64)]
+
+
+def narrow():
+    return Job(Narrow(), [Tensor(np.zeros(shape, np.float32)) for shape in NARROW])
+
+
+def test_an_accelerators_bfloat16_iteration_is_accurate_in_both_forms():
+    """The bounds are the errors of `torch.optim.Muon` on such matrices, rounded up."""
+    (program,) = compile_ranks(narrow, 1)
+    assert not {"Transpose", "TransposeView"} & {node.kind for node in program.main.nodes}
+    gaussian = [normal(shape) for shape in NARROW]
+    power_law = [with_spectrum(*shape, 1 / np.arange(1, min(shape) + 1)) for shape in NARROW]
+    for matrices, bound in ((gaussian, 2e-2), (power_law, 3e-2)):
+        for scale in np.float32([1, 1e-30, 1e30]):
+            (results,) = Cluster([program]).call([[x * scale for x in matrices]])
+            found = [error(y, oracle.orthogonalize(x)) for x, y in zip(matrices, results)]
+            assert max(found) < bound, found
