@@ -1,7 +1,6 @@
-"""One owner per matrix, against every rank repeating the iteration. Run as a script by msrun."""
+"""A step with the work shared among ranks, and without. Run as a script by msrun."""
 
 import json
-import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,27 +16,9 @@ from ms_optim.benchmarks.timing import seconds
 from ms_optim.benchmarks.workloads import Shape, blocks
 from ms_optim.model import ModelLayout, Shard
 from ms_optim.optimizers import Muon
-from ms_optim.parallel import ShardLayout, rank, world_size
-from ms_optim.parallel.owners import assign_owners
+from ms_optim.parallel import rank, world_size
 
-MEASURED = blocks(512, 2)
-
-
-def calculate(shapes: Sequence[Shape], devices: int, shards: int) -> dict[str, float]:
-    """From the real plan: the busiest rank's share of the iterations, and the MiB that it sends.
-
-    In a ring, an AllGather has each rank send all shards but one, and a Broadcast the whole.
-    """
-    layouts = [ShardLayout((r // shards, c), 0, range(devices), tp=shards) for r, c in shapes]
-    costs = [r * c * min(r, c) for r, c in shapes]
-    owners = np.array(assign_owners(layouts, costs))
-    sizes = np.array([4 * math.prod(shape) / 2**20 for shape in shapes])
-    gathered = np.bincount(owners // shards, sizes).max() * (shards - 1) / shards
-    return {
-        "work with owners": float(np.bincount(owners, costs).max() / sum(costs)),
-        "MiB with owners": float(gathered + sizes.sum()),
-        "MiB when repeating": float(sizes.sum() * (shards - 1) / shards),
-    }
+MEASURED = blocks(512, 6)
 
 
 class Repeating(nn.Cell):
@@ -45,9 +26,7 @@ class Repeating(nn.Cell):
 
     def __init__(self, shapes: Sequence[Shape]) -> None:
         super().__init__()
-        self.muon = Muon(
-            [Parameter(np.zeros(s, np.float32), f"w{i}") for i, s in enumerate(shapes)]
-        )
+        self.muon = Muon(_weights(shapes))
         self.gather = ops.AllGather()
 
     def construct(self, *shards: Tensor) -> Tensor:
@@ -55,30 +34,44 @@ class Repeating(nn.Cell):
 
 
 def measure(rounds: int) -> dict[str, dict[str, float]]:
-    network, random = nn.Cell(), np.random.default_rng(rank())
+    network, random = nn.Cell(), np.random.default_rng(0)
     local = [(rows // world_size(), columns) for rows, columns in MEASURED]
     for index, shape in enumerate(local):
         setattr(network, f"w{index}", Parameter(np.zeros(shape, np.float32), f"w{index}"))
     layout = ModelLayout(network, shards={"*": Shard(0)}, tensor_parallel=world_size())
     contenders = {
-        "owners": Muon(network.trainable_params(), model=layout),
-        "repeating": Repeating(MEASURED),
+        "TP, owners": (Muon(network.trainable_params(), model=layout), local),
+        "TP, every rank repeats": (Repeating(MEASURED), local),
+        "DP, shard_state": (Muon(_weights(MEASURED), shard_state=True), MEASURED),
+        "DP": (Muon(_weights(MEASURED)), MEASURED),
     }
-    grads = [Tensor(random.standard_normal(shape, np.float32)) for shape in local]
+    grads = {
+        name: [Tensor(random.standard_normal(shape, np.float32)) for shape in shapes]
+        for name, (_, shapes) in contenders.items()
+    }
 
-    def once(cell: nn.Cell) -> tuple[float, int]:
+    def once(name: str) -> tuple[float, int]:
+        ops.AllGather()(Tensor([0], ms.int32)).asnumpy()  # so that the ranks start together
         native.load().take_flops()
-        return seconds(lambda: cell(*grads).asnumpy()), native.load().take_flops()
+        taken = seconds(lambda: contenders[name][0](*grads[name]).asnumpy())
+        return taken, native.load().take_flops()
 
-    turns = [{name: once(cell) for name, cell in contenders.items()} for _ in range(rounds + 1)][1:]
+    turns = [{name: once(name) for name in contenders} for _ in range(rounds + 1)][1:]
     return {
-        name: {"seconds": median(turn[name][0] for turn in turns), "flops": turns[0][name][1]}
-        for name in contenders
+        name: {
+            "seconds": median(turn[name][0] for turn in turns),
+            "flops": turns[0][name][1],
+            "state": sum(s.parameter.size for s in getattr(cell, "muon", cell).state_slots()) * 4,
+        }
+        for name, (cell, _) in contenders.items()
     }
+
+
+def _weights(shapes: Sequence[Shape]) -> list[Parameter]:
+    return [Parameter(np.zeros(shape, np.float32), f"w{i}") for i, shape in enumerate(shapes)]
 
 
 if __name__ == "__main__":
     ms.set_context(mode=ms.GRAPH_MODE)
     init()
-    native.load().use_threads(max(native.load().threads // world_size(), 1))
     Path(f"rank{rank()}.json").write_text(json.dumps(measure(int(sys.argv[1]))))

@@ -155,8 +155,10 @@ class Round:
             if self.exchange is not None:
                 updates, zero = self.exchange.gather(updates, zero)
             if self.transform is not None:
-                old = self.no_rows if self.rows is None else self.rows.read()
-                updates, rows = self.transform(updates, old)
+                if self.rows is None:
+                    updates = self.transform(updates, self.no_rows)[0]
+                else:
+                    updates, rows = self.transform(updates, self.rows.read())
                 updates = each(ops.partial(cast, part.returned), updates)
             if self.exchange is not None:
                 updates, zero = self.exchange.scatter(updates, zero)

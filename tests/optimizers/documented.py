@@ -1,7 +1,8 @@
 """The rules of docs/rules.md, as that page has them, and the same in NumPy."""
 
 import re
-import runpy
+import sys
+from importlib import util
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,10 @@ def write_rules(directory):
 
 def groups(path, params):
     """`RowMuon` for the matrices, and `Signum` for the rest."""
-    rules = runpy.run_path(path)
+    spec = util.spec_from_file_location("documented_rules", path)
+    sys.modules[spec.name] = module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    rules = vars(module)
     return [
         {
             "params": [p for p in params if p.ndim > 1],
