@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
@@ -22,14 +23,19 @@ def trace(function: Callable[[Tensor], Any]) -> Any:
         def construct(self, x: Tensor) -> Tensor:
             return x + record(function(x))
 
-    cell, x = Traced().add_flags(skip_auto_parallel_compile=True), Tensor(np.zeros(1, np.float32))
+    cell, x = Traced(), Tensor(np.zeros(1, np.float32))
     executor = lookup(
         "mindspore.graph.api:_cell_graph_executor",
         "mindspore.common.api:_cell_graph_executor",
         without="trying a model's split starts the device's compiler",
     )
-    if executor is None:
-        cell.compile(x)
-    else:
-        executor.compile(cell, x, phase="export.trace")  # such a phase stops before any back end
+    mode = ms.get_auto_parallel_context("parallel_mode")
+    ms.set_auto_parallel_context(parallel_mode="stand_alone")  # there is nothing to partition
+    try:
+        if executor is None:
+            cell.compile(x)
+        else:
+            executor.compile(cell, x, phase="export.trace")  # this stops before any back end
+    finally:
+        ms.set_auto_parallel_context(parallel_mode=mode)
     return found[0]

@@ -29,6 +29,10 @@ class Iteration:
         precision = "float32" if precision == "int16" else precision  # which is more accurate
         device, narrow = ms.get_context("device_target"), precision != "float32"
         self.steps, self.precision = with_restarts(triples, precision), precision
+        if narrow:
+            # Only the first stretch: in later ones α·X and Q·X cancel, which triples the error.
+            first = [step[3] for step in self.steps].index(True)
+            self.steps = tuple((*step[:3], n >= first) for n, step in enumerate(self.steps))
         self.emulates = narrow and device == "CPU"  # it has no bfloat16 product
         self.dtype = ms.bfloat16 if narrow and not self.emulates else ms.float32
         self.fuses = device == "Ascend"

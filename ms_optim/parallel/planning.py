@@ -116,7 +116,7 @@ def _cut_as_the_compiler(param: Parameter, layout: ShardLayout) -> ShardLayout:
     """Under auto-parallel, the context alone decides which parts OP cuts, and in how many."""
     replicas, op = len(layout.replicas), _op_size_of_context()
     op = replicas if replicas % op else op
-    size = math.prod(layout.local_shape) * param.itemsize
+    size = math.prod(param.shape) * param.itemsize  # the whole's, not the TP part's
     if not param.parallel_optimizer or size < op_threshold_bytes():
         return layout
     if not layout.local_shape or layout.local_shape[0] % op:

@@ -58,11 +58,11 @@ def test_tp_op_experts_and_replicas_together():
 
 
 def test_a_parameter_below_the_threshold_is_not_cut():
-    """The threshold is 1 KiB, and counts a TP part's bytes."""
+    """The threshold is 1 KiB, and counts the whole parameter's bytes."""
     weights = [
-        Weight("below", (30, 16), 0),
-        Weight("at", (32, 16), 0),
-        Weight("half", (32, 16), 0, dtype="bfloat16"),
+        Weight("below", (12, 16), 0),
+        Weight("at", (16, 16), 0),
+        Weight("half", (28, 16), 0, dtype="bfloat16"),
     ]
     programs = compile_network(weights, FLOAT32, world=4, tp=2, op=2, threshold=1)
     assert [programs[0].layouts[weight.name].op for weight in weights] == [1, 2, 1]
@@ -209,7 +209,7 @@ def narrow():
 
 
 def test_an_accelerators_bfloat16_iteration_is_accurate_in_both_forms():
-    """The bounds are the errors of `torch.optim.Muon` on such matrices, rounded up."""
+    """PyTorch's bfloat16 iteration is about 1e-2 and 3e-2 off on such matrices."""
     (program,) = compile_ranks(narrow, 1)
     assert not {"Transpose", "TransposeView"} & {node.kind for node in program.main.nodes}
     gaussian = [normal(shape) for shape in NARROW]

@@ -1,0 +1,32 @@
+import ctypes
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, Tensor
+
+from ms_optim import AdamW
+from ms_optim._mindspore import memory
+from ms_optim.native import kernel
+
+
+def test_a_tensors_address_holds_its_finished_values():
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    raw, tensor = memory.raw_access(), Tensor(np.arange(3, dtype=np.float32)) * 2
+    raw.wait()
+    assert list((ctypes.c_float * 3).from_address(raw.address(tensor))) == [0, 2, 4]
+    assert (raw.shape(tensor), raw.dtype(tensor)) == ((3,), ms.float32)
+    assert raw.is_contiguous(tensor)
+
+
+def test_without_raw_access_a_direct_call_goes_through_a_graph(library, monkeypatch):
+    monkeypatch.setattr(kernel, "raw_access", lambda: None)
+    weight = Parameter(np.ones(2, np.float32), "w")
+    AdamW([weight], 0.25)(Tensor(np.ones(2, np.float32)))
+    np.testing.assert_allclose(weight.asnumpy(), 0.75)
+
+
+def test_a_trainable_parameter_can_be_written_in_place():
+    weight = Parameter(Tensor(np.ones(2), ms.bfloat16), "w")
+    with memory.no_grad():
+        weight.copy_(Tensor(np.zeros(2), ms.bfloat16))
+    assert not weight.float().asnumpy().any()
