@@ -111,7 +111,9 @@ def _no_matrix(shape: tuple[int, ...]) -> str | None:
 
 
 def _is_head(cell: nn.Cell, path: str, param: Parameter, route: Route, flow: Flow) -> bool:
-    if not route.muon or isinstance(cell, layers.SEQUENCE) or id(param) in flow.hidden:
+    if not route.muon or isinstance(cell, layers.SEQUENCE):
+        return False
+    if id(param) in flow.hidden and id(param) not in flow.unread:
         return False
     if param.ndim > 2 and not isinstance(cell, layers.DENSE):
         # A convolution that predicts is pointwise or narrows; any other makes features.

@@ -3,7 +3,7 @@
 An optimizer is built before any input exists, so the network cannot be run. Reading is enough to
 tell the two things that a layer's class does not: whether its result leaves the network without
 passing another layer, and whether a bare Parameter is multiplied as a matrix, added or looked up.
-Both branches of every `if` are followed, and no method of the network is called.
+Both branches of every `if` are followed, and of the network's code only properties run.
 """
 
 import ast
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from mindspore import Parameter, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from . import routing_layers as layers
 
@@ -26,7 +26,7 @@ _METADATA = ("shape", "dtype", "ndim", "size", "len")
 _LOOKUP = re.compile(r"gather.*|embedding.*|index_?select|take")
 _ELEMENTWISE = re.compile(r"(bias_?)?add|sub|mul(tiply)?|(con)?cat|stack")
 _PURE: dict[Any, Any] = {
-    **{function.__name__: function for function in (enumerate, len, range, reversed, zip, getattr)},
+    **{function.__name__: function for function in (enumerate, len, range, reversed, getattr)},
     ast.Add: operator.add,
     ast.Sub: operator.sub,
 }
@@ -71,6 +71,7 @@ class Flow:
         applied: Weights that act on data as a layer's do.
         hidden: Those whose result goes on into a layer, a norm or a residual stream.
         last: Those whose result leaves the network, and is not hidden.
+        unread: Those of Cells whose source told nothing, so that their order is a guess.
         looked_up: Matrices that data indexes.
         elementwise: Weights that are added to data, scale it or are joined to it.
     """
@@ -78,6 +79,7 @@ class Flow:
     def __init__(self, network: nn.Cell) -> None:
         self.applied: set[int] = set()
         self.hidden: set[int] = set()
+        self.unread: set[int] = set()
         self.looked_up: set[int] = set()
         self.elementwise: set[int] = set()
         self.shapes = {id(param): param.shape for param in network.get_parameters()}
@@ -93,6 +95,8 @@ class Flow:
     def effect(self, callee: Any) -> Effect:
         """Of calling a Cell, or a method of one."""
         is_cell = isinstance(callee, nn.Cell)
+        if not is_cell and not inspect.ismethod(callee):
+            return Effect()
         key = id(callee) if is_cell else (id(callee.__self__), callee.__func__)
         if key not in self._effects:
             self._effects[key] = Effect()  # for a method that calls itself
@@ -111,6 +115,7 @@ class Flow:
         seen = (self.applied, self.elementwise, effect.returns.weights)
         if matrices and all(matrices.isdisjoint(some) for some in seen):
             effect = self._in_order(cell)  # there is no source, or it hides what it calls
+            self.unread |= matrices
         if id(cell) in self._blocks and effect.returns.inputs and effect.feeds_a_layer:
             self.hidden |= effect.returns.results  # a residual block
         return effect
@@ -135,7 +140,7 @@ class Flow:
         if definition is None:
             return Effect()
         names = [node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
-        frame = _Frame(self, {names[0]: method.__self__})
+        frame = _Frame(self, {names[0]: method.__self__, "super": _parent(method)})
         frame.values = dict.fromkeys(names[1:], Value(inputs=True))
         frame.run(definition.body)
         return Effect(frame.returns, frame.feeds_a_layer)
@@ -148,6 +153,14 @@ def _definition(function: Any) -> ast.FunctionDef | None:
     except (OSError, TypeError, SyntaxError):
         return None
     return node if isinstance(node, ast.FunctionDef) else None
+
+
+def _parent(method: Any) -> Any:
+    """What `super()` is in `method`."""
+    for kind in type(method.__self__).__mro__:
+        if vars(kind).get(method.__name__) is method.__func__:
+            return super(kind, method.__self__)
+    return _UNKNOWN
 
 
 class _Frame:
@@ -228,7 +241,9 @@ class _Frame:
                 return value
             case ast.Name(name):
                 return self.objects.get(name, _UNKNOWN)
-            case ast.Attribute(owner, name) if isinstance(cell := self.known(owner), nn.Cell):
+            case ast.Attribute(owner, name) if isinstance(
+                cell := self.known(owner), nn.Cell | super
+            ):
                 return _attempt(getattr, cell, name)
             case ast.Subscript(owner, index):
                 items = self.known(owner)
@@ -238,13 +253,17 @@ class _Frame:
                     return _attempt(operator.getitem, items, self.known(index))
             case ast.Slice(lower, upper, step):
                 return _attempt(slice, *map(self.known, (lower, upper, step)))
+            case ast.Call(ast.Name("super")):
+                return self.objects["super"]
             case ast.Call(ast.Name("zip"), args):  # of layers and of data, usually
                 columns = map(self.known, args)
                 unknown = [_UNKNOWN] * _MAX_ITERATIONS
                 lists = [c if isinstance(c, (list, *_CONTAINERS)) else unknown for c in columns]
                 return _UNKNOWN if all(c is unknown for c in lists) else zip(*lists)
             case ast.Call(ast.Name(name), args) if name in _PURE:
-                return _attempt(_PURE[name], *map(self.known, args))
+                given = list(map(self.known, args))
+                if not any(isinstance(item, Tensor) for item in given):  # it would run operators
+                    return _attempt(_PURE[name], *given)
             case ast.BinOp(left, op, right) if type(op) in _PURE:
                 return _arithmetic(_PURE[type(op)], self.known(left), self.known(right))
             case ast.UnaryOp(ast.USub(), operand):
@@ -260,7 +279,11 @@ class _Frame:
             case ast.Attribute(_, name) if name in _METADATA:
                 return Value()
             case ast.Call(function, args, keywords):
-                return self._call(function, self._union([*args, *keywords]))
+                operands = self._union([*args, *keywords])
+                wraps = len(args) > 1 and operands.has_data and self.known(function) is _UNKNOWN
+                if wraps and _is_layer(self.known(args[0])):
+                    function = args[0]  # as in recompute(block, x)
+                return self._call(function, operands)
             case ast.BinOp(left, op, right):
                 name = "matmul" if isinstance(op, ast.MatMult) else "add"
                 return self._operate(name, self._union([left, right]))
@@ -321,12 +344,16 @@ class _Frame:
         return self.call(Effect(Value(results=weights), feeds_a_layer=True), operands.data)
 
 
+def _is_layer(known: Any) -> bool:
+    return isinstance(known, nn.Cell) and not isinstance(known, nn.CellList)
+
+
 def _attempt(function: Any, *arguments: Any) -> Any:
     if any(argument is _UNKNOWN for argument in arguments):
         return _UNKNOWN
     try:
         return function(*arguments)
-    except (AttributeError, LookupError, TypeError, ValueError):  # in a branch that is not taken
+    except Exception:  # in a branch that is not taken, anything may fail
         return _UNKNOWN
 
 

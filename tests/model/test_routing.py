@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from mindspore import Parameter, mint, nn, ops
+from mindspore import Parameter, mint, nn, ops, recompute
 
 from ms_optim.model.routing import misrouted, route_network
 from tests.support import parameters
@@ -156,6 +156,40 @@ def test_a_network_without_source_is_taken_in_the_order_of_declaration():
     network = type("Typed", (nn.Cell,), {"construct": construct})()
     network.a, network.b = linear(4, 8), linear(8, 2)
     assert muon_names(network) == {"a.weight"}
+
+
+def test_without_a_construct_names_tell_further_heads():
+    network = nn.Cell()
+    network.hidden, network.score, network.mlp_head, network.z = (linear(8, 8) for _ in range(4))
+    assert muon_names(network) == {"hidden.weight"}
+
+
+class Encoder(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.first = linear(8, 8)
+
+    def construct(self, x):
+        return self.first(x)
+
+
+class Classifier(Encoder):
+    def __init__(self):
+        super().__init__()
+        self.z, self.second = linear(8, 2), linear(8, 8)
+
+    @property
+    def broken(self):
+        raise RuntimeError
+
+    def construct(self, x):
+        if self.training:
+            x = x * self.broken
+        return recompute(self.z, super().construct(x))
+
+
+def test_a_parents_construct_and_a_wrapped_call_are_followed():
+    assert muon_names(Classifier()) == {"first.weight", "second.weight"}
 
 
 def test_convolutions():
