@@ -1,6 +1,6 @@
 """Reading a JSON config however it was saved, and its values however they were typed."""
 
-import json
+import difflib
 import os
 import re
 import warnings
@@ -9,21 +9,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import checks, files
+from .parsing import MAX_DEPTH, parse
 
-MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 32, 100_000
+MAX_BYTES, MAX_VALUES = 1 << 20, 100_000
 
-# A string is matched first, so that nothing in one is taken for a comment. An open string or
-# comment runs to the end, which keeps the scan linear.
-_STRING = r'"(?:[^"\\\n]|\\.)*"?'
-_COMMENT = re.compile(rf"({_STRING})|/\*[\s\S]*?(?:\*/|\Z)|(?://|#)[^\n]*")
-_LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def read(source: Any) -> "Section":
     """A config from a dict or the path of a JSON file."""
     if isinstance(source, str | os.PathLike):
-        source = _parse(files.read_text(source, "the config", MAX_BYTES), repr(str(source)))
+        source = parse(files.read_text(source, "the config", MAX_BYTES), repr(str(source)))
     elif not isinstance(source, Mapping):
         raise TypeError(f"a config must be a dict or a path, but got {type(source).__name__}")
     level, count = [source], 0
@@ -39,32 +35,6 @@ def read(source: Any) -> "Section":
 
 def _nests(value: Any) -> bool:
     return isinstance(value, Mapping | list | tuple)
-
-
-def _parse(text: str, name: str) -> Any:
-    for pattern in (_COMMENT, _LAST_COMMA):
-        text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
-    try:
-        return json.loads(text, object_pairs_hook=_without_duplicates)
-    except RecursionError:
-        raise ValueError(
-            f"the config is nested deeper than the limit of {MAX_DEPTH} levels"
-        ) from None
-    except json.JSONDecodeError as error:
-        near = text[error.pos : error.pos + 20].partition("\n")[0]
-        raise ValueError(
-            f"the config {name} is not JSON: {error.msg} at line {error.lineno}, column "
-            f"{error.colno}, near {near!r}"
-        ) from None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result = {}
-    for key, value in pairs:
-        if key in result:
-            raise ValueError(f"the config has the duplicate key {key!r}")
-        result[key] = value
-    return result
 
 
 class Section:
@@ -92,6 +62,31 @@ class Section:
                 raise ValueError(f"unknown key {self.name(key)!r}{hint or f'; use {list(known)}'}")
         return self
 
+    def tolerate(
+        self, known: Collection[str], idle: Collection[str] = (), elsewhere: Collection[str] = ()
+    ) -> "Section":
+        """As `allow`, but only warn of a key that looks like another program's.
+
+        Args:
+            elsewhere: Keys of other sections. One of them here is a mistake, and not foreign.
+        """
+        foreign = []
+        for key in (key for key in self.values if key not in known and key not in idle):
+            word = str(key).strip().lower()
+            if word in elsewhere:
+                raise ValueError(f"unknown key {self.name(key)!r}; it belongs in another section")
+            # A misspelt idle key does no harm, so it must be a nearer miss to be refused.
+            similar = (
+                difflib.get_close_matches(word, *x) for x in ((known, 1, 0.65), (idle, 1, 0.85))
+            )
+            if word.startswith(("_", "$", "//", "comment")) or not any(similar):
+                self.warn(key, "it is no key of this format")
+                foreign.append(key)
+        return self.allow((*known, *foreign), idle)
+
+    def without(self, *keys: str) -> "Section":
+        return Section({k: value for k, value in self.values.items() if k not in keys}, self.path)
+
     def warn(self, key: str, reason: str = "it would not change the result") -> None:
         warnings.warn(f"{self.name(key)} is ignored: {reason}", stacklevel=2)
 
@@ -99,8 +94,7 @@ class Section:
         return Section(self.values.get(key, {}), self.name(key))
 
     def is_auto(self, key: str) -> bool:
-        value = self.values.get(key)
-        return isinstance(value, str) and value.strip().lower() == "auto"
+        return is_auto(self.values.get(key))
 
     def get(self, key: str, default: Any = None) -> Any:
         """A value in which strings that spell a number, true or false have become those."""
@@ -114,9 +108,13 @@ class Section:
     def number(self, key: str, default: float) -> float:
         return checks.number(self.name(key), self.get(key, default))
 
-    def integer(self, key: str, default: int | None = None, minimum: int = 1) -> Any:
+    def integer(
+        self, key: str, default: int | None = None, minimum: int = 1, maximum: int | None = None
+    ) -> Any:
         value = self.get(key, default)
-        return None if value is None else checks.integer(self.name(key), value, minimum=minimum)
+        if value is None:
+            return None
+        return checks.integer(self.name(key), value, minimum=minimum, maximum=maximum)
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
@@ -145,6 +143,10 @@ class Section:
         except (ValueError, TypeError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{self.path}: {error}") from None
+
+
+def is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
 
 
 def typed(value: Any) -> Any:

@@ -1,25 +1,31 @@
 """A `Trainer` from ModelScope's `configuration.json`."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from mindspore import nn
 
-from .. import checks, schedules
-from ..configs import builders
+from .. import checks
+from ..configs import builders, optimizers
 from ..configs.reading import Section, read
-from .hook import Hook, PeriodicHook
-from .hooks.evaluation import EvaluationHook, MetricHook
-from .hooks.optimization import LrSchedulerHook, OptimizerHook
+from ..engine.rates import rates_of
+from ..schedules import WithWarmup
+from . import configured_hooks
+from .hook import Hook
 from .loop import Trainer
 
 _OWN = ("cfg_file", "model", "train_dataset", "optimizers", "muon_model")
+_NOT_TRAINING = ("model", "pipeline", "preprocessor", "postprocessor", "dataset", "plugins")
 _TRAIN = (
-    *("work_dir", "max_epochs", "dataloader", "optimizer", "lr_scheduler", "hooks", "use_fp16"),
-    *("seed", "offload", "activation_swap"),
+    *("work_dir", "max_epochs", "max_steps", "dataloader", "optimizer", "lr_scheduler", "seed"),
+    *("hooks", "optimizer_hook", "lr_scheduler_hook", "checkpoint", "logging", "use_fp16"),
+    *("offload", "activation_swap"),
 )
-_SGD = ("momentum", "dampening", "weight_decay", "nesterov")
+_EVALUATION_IDLE = ("visualization", "cache_dir", "gpu_collect", "dataset")
+_PLATEAU = "ReduceLROnPlateau"
+_WARMUPS = {f"{kind.title()}Warmup": kind for kind in ("linear", "constant", "exponential")}
 
 
 def build_trainer(name: str = "trainer", default_args: Mapping[str, Any] | None = None) -> Trainer:
@@ -39,17 +45,15 @@ def build_trainer(name: str = "trainer", default_args: Mapping[str, Any] | None 
     for key in ("model", "train_dataset"):
         if key not in given:
             raise ValueError(f"build_trainer needs {key!r}")
-    top = read(given.get("cfg_file", {}))
-    top.allow(("task", "framework", "train", "evaluation"), ("model", "pipeline", "preprocessor"))
-    train = top.section("train").allow(_TRAIN)
-    evaluation = top.section("evaluation").allow(("dataloader", "period"))
+    train, evaluation = _sections(read(given.get("cfg_file", {})))
     options = {
         **_options(train, evaluation, given["model"]),
         **{k: given[k] for k in keywords if k in given},
     }
-    for key in ("work_dir", "max_epochs"):
-        if options[key] is None:
-            raise ValueError(f"{key} is missing; pass it, or set train.{key}")
+    if options["work_dir"] is None:
+        raise ValueError("work_dir is missing; pass it, or set train.work_dir")
+    if options["max_epochs"] is None and options["max_steps"] is None:
+        raise ValueError("max_epochs is missing; pass it or max_steps, or set train.max_epochs")
 
     pair = given.get("optimizers", (None, None))
     if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -63,15 +67,22 @@ def build_trainer(name: str = "trainer", default_args: Mapping[str, Any] | None 
         )
     if pair[1] is not None:
         options["lr_scheduler"] = pair[1]
-    elif "lr_scheduler" in train and "lr_scheduler" not in options:
-        options["lr_scheduler"] = _schedule(train.section("lr_scheduler"), optimizer)
-
-    passed = list(given.get("hooks", ()))
-    from_file = [
-        h for h in _hooks(train, evaluation) if not any(isinstance(p, type(h)) for p in passed)
-    ]
-    options["hooks"] = [*from_file, *passed]
+    wanted = list(configured_hooks.sections(train, evaluation))
+    if "lr_scheduler" in train:
+        wanted = _with_scheduler(train.section("lr_scheduler"), wanted, optimizer, options)
+    options["hooks"] = _hooks(wanted, list(given.get("hooks", ())), "eval_dataset" in given)
     return Trainer(given["model"], optimizer, given["train_dataset"], **options)
+
+
+def _sections(top: Section) -> tuple[Section, Section]:
+    for key in (key for key in _NOT_TRAINING if key in top):
+        top.warn(key, "it is not about training; the model and the data are passed in")
+    top.without(*_NOT_TRAINING).tolerate(("task", "framework", "train", "evaluation"), (), _TRAIN)
+    evaluation = top.section("evaluation")
+    evaluation.allow(("dataloader", "period", "metrics"), _EVALUATION_IDLE)
+    if "metrics" in evaluation:
+        evaluation.warn("metrics", "the metrics are the model's scalar outputs, and a hook's")
+    return top.section("train").allow(_TRAIN, ("dataset",)), evaluation
 
 
 def _options(train: Section, evaluation: Section, model: nn.Cell) -> dict[str, Any]:
@@ -79,6 +90,7 @@ def _options(train: Section, evaluation: Section, model: nn.Cell) -> dict[str, A
     options = {
         "work_dir": train.text("work_dir"),
         "max_epochs": train.integer("max_epochs"),
+        "max_steps": train.integer("max_steps"),
         "use_fp16": train.flag("use_fp16"),
         "seed": train.integer("seed", 0, minimum=0),
         "batch_size": loader.integer("batch_size_per_gpu"),
@@ -105,63 +117,61 @@ def _loader(parent: Section) -> Section:
     return section
 
 
-def _settings(section: Section) -> Section:
-    """A section without the keys that say what it builds and how that is used."""
-    own = {key: value for key, value in section.values.items() if key not in ("type", "options")}
-    return Section(own, section.path)
-
-
 def _optimizer(train: Section, model: nn.Cell, muon_model: Any) -> nn.Optimizer:
     if "optimizer" not in train:
         raise ValueError("there is no optimizer; pass optimizers, or set train.optimizer")
-    section, weights = train.section("optimizer"), model.trainable_params()
-    kind, params = section.choice("type", (*builders.OPTIMIZER_KEYS, "SGD")), _settings(section)
-    offload = builders.offload(train.section("offload")) if "offload" in train else None
-    if kind != "SGD":
-        return builders.optimizer(kind, params, weights, offload=offload, model=muon_model)
-    if offload is not None:
-        raise ValueError("train.offload works with Muon, AdamW, Adam and Lamb, but not with SGD")
-    params.allow(("lr", *_SGD))
-    numbers = {key: params.number(key, 0) for key in _SGD[:3]}
-    with params.blamed():
-        return nn.SGD(
-            weights, params.number("lr", 1e-3), nesterov=params.flag("nesterov"), **numbers
-        )
+    section, memory = train.section("optimizer"), {}
+    kind, params = optimizers.kind_of(section), section.without("type", "options")
+    if "offload" in train:
+        if kind == "SGD":
+            raise ValueError("train.offload works with our optimizers, but not with SGD")
+        memory["offload"] = builders.offload(train.section("offload"))
+    return optimizers.build(kind, params, model, model=muon_model, **memory)
 
 
-def _schedule(section: Section, optimizer: nn.Optimizer) -> nn.Cell:
-    if optimizer.dynamic_lr:
-        raise ValueError(f"{section.path} is given, but the optimizer already has a schedule")
-    rate = optimizer.learning_rate[0] if optimizer.is_group_lr else optimizer.learning_rate
-    kind = section.choice("type", schedules.__all__)
-    return builders.schedule(kind, _settings(section), float(rate))
+def _with_scheduler(
+    section: Section, wanted: list[tuple[str, Section]], optimizer: Any, options: dict[str, Any]
+) -> list[tuple[str, Section]]:
+    """Set `options["lr_scheduler"]` unless one was passed, and add the hook that it needs."""
+    settings, use = section.without("type", "options"), section.section("options")
+    if "lr_scheduler" not in options:
+        kind = section.choice("type", (*builders.SCHEDULES, _PLATEAU))
+        if kind == _PLATEAU:
+            use.allow(("by_epoch", "lr_strategy"))  # it moves at each evaluation either way
+            for key in (key for key in ("verbose", "eps") if key in settings):
+                settings.warn(key)
+            metric = next((s.values for name, s in wanted if name == configured_hooks.PLATEAU), {})
+            merged = Section({**settings.without("verbose", "eps").values, **metric}, section.path)
+            return [*(h for h in wanted if h[0] != configured_hooks.PLATEAU), (_PLATEAU, merged)]
+        if optimizer.dynamic_lr:
+            raise ValueError(f"{section.path} is given, but the optimizer already has a schedule")
+        schedule = builders.schedule(kind, settings, rates_of(optimizer).reference())
+        options["lr_scheduler"] = _warmed_up(schedule, use) if "warmup" in use else schedule
+    elif "warmup" in use:
+        use.warn("warmup", "the schedule that was passed takes its place")
+    if use.without("warmup").values:
+        return [*wanted, ("LrSchedulerHook", use.without("warmup"))]
+    return wanted
 
 
-def _hooks(train: Section, evaluation: Section) -> Iterator[Hook]:
-    for key, kind in (("optimizer", OptimizerHook), ("lr_scheduler", LrSchedulerHook)):
-        if "options" in train.section(key):
-            yield _hook(kind, train.section(key).section("options"))
-    if "period" in evaluation:
-        yield _hook(EvaluationHook, evaluation.section("period"))
-    listed = train.values.get("hooks", [])
-    if not isinstance(listed, list | tuple):
-        raise TypeError(f"train.hooks must be a list, but is {listed!r}")
-    known = {kind.__name__: kind for kind in _subclasses(Hook)}
-    for number, values in enumerate(listed):
-        section = Section(values, f"train.hooks[{number}]")
-        yield _hook(known[section.choice("type", sorted(known))], _settings(section))
-
-
-def _hook(kind: type[Hook], section: Section) -> Hook:
-    names = list(inspect.signature(kind).parameters)
-    options = section.allow(names).keywords(names)
+def _warmed_up(schedule: nn.Cell, options: Section) -> nn.Cell:
+    section = options.section("warmup").allow(("type", "warmup_iters", "warmup_ratio"))
+    kind = _WARMUPS[section.choice("type", _WARMUPS)]
+    length, ratio = section.get("warmup_iters"), section.get("warmup_ratio", 0.1)
     with section.blamed():
-        return kind(**options)
+        return WithWarmup(schedule, length, ratio, kind)
 
 
-def _subclasses(base: type[Hook]) -> Iterator[type[Hook]]:
-    """Every kind of hook that has been defined, users' own included."""
-    for kind in base.__subclasses__():
-        if kind not in (PeriodicHook, MetricHook) and not kind.__name__.startswith("_"):
-            yield kind
-        yield from _subclasses(kind)
+def _hooks(wanted: list[tuple[str, Section]], passed: list[Hook], evaluates: bool) -> list[Hook]:
+    hooks = []
+    for name, section in wanted:
+        if name == configured_hooks.PLATEAU:
+            raise ValueError(
+                f"{section.path}: {name} needs a train.lr_scheduler of type {_PLATEAU}"
+            )
+        hook = configured_hooks.build(name, section)
+        if name == "EvaluationHook" and not evaluates:
+            warnings.warn(f"{section.path} is ignored: no eval_dataset was passed", stacklevel=3)
+        elif not any(isinstance(other, type(hook)) for other in passed):
+            hooks.append(hook)
+    return [*hooks, *passed]

@@ -47,6 +47,14 @@ def test_what_looks_like_a_comment_inside_a_string_stays(tmp_path, values):
     assert read(tmp_path / "config.json").values == values
 
 
+def test_hjsons_own_forms_and_pythons_infinity_are_read(tmp_path):
+    (tmp_path / "config.json").write_text(
+        '{a: plain text\n"b": Infinity, "c": [-Infinity,1 /**/,], "d": 1e-8}'
+    )
+    expected = {"a": "plain text", "b": np.inf, "c": [-np.inf, 1], "d": 1e-8}
+    assert read(tmp_path / "config.json").values == expected
+
+
 def test_muons_variants_and_separate_rates_take_effect():
     variants = {"neuron_beta": 0.9, "cautious_decay": True, "ns_coefficients": [[1.5, -0.5, 0]]}
     params = {"muon_lr": 0.1, "adam_lr": 0.01, "weight_decay": 0.3, **variants}
@@ -85,12 +93,15 @@ def test_offload_and_swap_turn_on_together(tmp_path, library):
 
 
 def test_a_key_that_would_not_change_the_result_gets_a_warning():
-    config = {**ADAM, "wall_clock_breakdown": True, "zero_optimization": {"stage": 2}}
+    config = {**ADAM, "wall_clock_breakdown": True, "cuda_visible_devices": 0}
+    config["zero_optimization"] = {"max_live_parameters": 0, "stage3_max_reuse_distance": 1}
     with pytest.warns(UserWarning, match="is ignored") as caught:
         from_config(Linear(), {**config, "bf16": {"enabled": False}})
     assert [str(w.message).split()[0] for w in caught] == [
+        "cuda_visible_devices",
         "wall_clock_breakdown",
-        "zero_optimization.stage",
+        "zero_optimization.max_live_parameters",
+        "zero_optimization.stage3_max_reuse_distance",
     ]
 
 
@@ -99,13 +110,21 @@ def test_a_key_that_would_not_change_the_result_gets_a_warning():
     [
         ({"gradient_cliping": 1}, "did you mean 'gradient_clipping'"),
         ({"fp16": {"enabeld": True}}, "'fp16.enabeld'; did you mean 'enabled'"),
-        ({"fp16": {"enabled": "auto"}}, 'fp16.enabled is "auto"'),
+        ({"grad_clip": 1}, "did you mean 'gradient_clipping'"),
+        ({"wall_clock_breakdwn": True}, "did you mean 'wall_clock_breakdown'"),
+        ({"weight_decay": 0.1}, "'weight_decay'; it belongs in another section"),
+        ({"optimizer": {"type": "Adam", "params": {"rate": 1}}}, "'optimizer.params.rate'"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": 1e39}}}, "optimizer.params.lr"),
+        ({"fp16": {"enabled": 1, "loss_scale_window": 2**32 + 1}}, "fp16.loss_scale_window"),
+        ({"fp16": {"enabled": 1, "hysteresis": 2**32 + 1}}, "fp16.hysteresis"),
+        ({"zero_optimization": {"stage": 4}}, "zero_optimization.stage"),
+        ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op"),
         ({"fp16": True}, "fp16 must be an object"),
-        ({"bf16": {"enabled": True}}, "bf16 is not supported"),
+        ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, "both enabled"),
+        ({"sparse_attention": {"mode": "fixed"}}, "sparse_attention is not supported"),
         ({"communication_data_type": "fp16"}, "communication_data_type"),
         ({"train_batch_size": 7, "gradient_accumulation_steps": 2}, "train_batch_size 7 is not"),
         ({"train_batch_size": 4, "train_micro_batch_size_per_gpu": 8}, "train_batch_size 4 is not"),
-        ({"train_batch_size": "auto"}, 'train_batch_size is "auto"'),
         ({"gradient_accumulation_steps": 1.5}, "gradient_accumulation_steps must be a whole"),
         ({"optimizer": None}, "no optimizer"),
         ({"optimizer": {"type": "OneBitAdam"}}, "optimizer.type 'OneBitAdam'"),
@@ -128,14 +147,19 @@ def test_a_bad_key_is_named(config, message):
     ("text", "message"),
     [
         ('{"fp16": {"enabled": true, "enabled": false}}', "duplicate key 'enabled'"),
-        ('{\n"a": 1 "b"}', "line 2, column 8"),
+        ('{\n"a": 1 "b"}', "line 2, column 6"),
+        ('{"a": True,\n"b": 1}', "line 1, column 7"),
+        ('{"a": 1e999}', "line 1, column 7"),
+        ('{"a": 1 /* open', "ends inside a comment"),
+        ('{"a": [1, 2', "is not JSON"),
+        ('{"a": t' + "," * 500_000, "line 1, column 7"),
         ("", "is empty"),
         ("[]", "must be an object"),
         ("[" * 40 + "]" * 40, "limit of 32 levels"),
         ("[" * 500_000, "limit of 32 levels"),
         (" " * (2 << 20), "limit of 1 MiB"),
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)

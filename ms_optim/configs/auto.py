@@ -1,0 +1,69 @@
+"""Values for a DeepSpeed config's "auto"s, which Hugging Face's trainer would have filled in."""
+
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from .. import checks
+from .reading import Section, is_auto
+
+# Where Hugging Face's default differs from that of a key that is left out.
+_DEFAULTS = {"weight_decay": 0.0, "warmup_num_steps": 0}
+_WITHOUT_DEFAULT = (
+    *("type", "lr", "total_num_steps", "cycle_min_lr", "cycle_max_lr", "milestones"),
+    *("step_size", "T_max"),
+)
+
+
+def fill(top: Section, given: Mapping[str, Any] | None, known: Collection[str]) -> Section:
+    """`top` with each "auto" replaced by its value or its default, or else left out.
+
+    Args:
+        given: Values by a key's dotted path or by its last name.
+        known: The last names of all keys. One `given` may serve several configs, so those that
+            this config has no use for pass in silence.
+    """
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"auto must be a dict of keys and values, but got {given!r}")
+    values = dict(given or {})
+    autos: list[str] = []
+    missing: list[str] = []
+
+    def filled(section: Section) -> dict[str, Any]:
+        result = {}
+        for key, value in section.values.items():
+            if isinstance(value, Mapping):
+                value = filled(section.section(key))
+            elif is_auto(value):
+                autos.append(path := section.name(key))
+                value = values.get(path, values.get(key, _DEFAULTS.get(key)))
+                # A schedule's rate is the optimizer's, which its builder fills in.
+                if value is None and key in _WITHOUT_DEFAULT and path != "scheduler.params.lr":
+                    missing.append(path)
+                elif value is None and key == "warmup_max_lr":
+                    value = "auto"
+                elif value is None and key == "enabled":
+                    value = False
+            result[key] = value
+        return result
+
+    result = Section(filled(top), "")
+    _check_keys(values, autos, known)
+    if missing:
+        example = ", ".join(f'"{path.rpartition(".")[2]}": ...' for path in missing)
+        raise ValueError(
+            f'these keys are "auto" and have no usual default: {", ".join(missing)}; '
+            f"pass auto={{{example}}}"
+        )
+    return result
+
+
+def _check_keys(given: Collection[str], autos: list[str], known: Collection[str]) -> None:
+    names = [path.rpartition(".")[2] for path in autos]
+    for key in given:
+        last = str(key).rpartition(".")[2]
+        if key in autos or key in names or (last in known and last not in names):
+            continue
+        if hint := checks.nearest(str(key), autos if "." in str(key) else names):
+            raise ValueError(f'auto has {key!r}, which is no "auto" of the config{hint}')
+        warnings.warn(f"auto[{key!r}] is ignored: it is no key of this format", stacklevel=4)

@@ -1,0 +1,217 @@
+"""An optimizer from a config's section, by DeepSpeed's names and with DeepSpeed's defaults."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import mindspore as ms
+from mindspore import nn
+
+from .. import checks, optimizers
+from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
+from ..optimizers import AdamWRule, MatrixRule, Optimizer, rule_named
+from .reading import Section
+
+_ENGINE = (
+    *("lr", "weight_decay", "backend", "state_dtype", "shard_state", "bucket_size"),
+    *("master_weights", "decay_norms_and_biases"),
+)
+_BESIDE_A_MATRIX_RULE = ("adamw_lr_scale", "adamw_betas", "adamw_eps", "qk_clip_threshold")
+_ADAM = (*_ENGINE, "betas", "eps", "adam_w_mode", "bias_correction", "amsgrad", "maximize")
+_LAMB = ("betas", "eps", "bias_correction", "eps_inside_sqrt", "max_coeff", "min_coeff", "amsgrad")
+_MUON = (
+    *("momentum", "nesterov", "matched_adamw_rms", "ns_steps", "ns_coefficients", "neuron_beta"),
+    *("cautious_decay", "precision", "piece_scale", "qk_clip_threshold", "scaling", "routing"),
+    *("muon_lr", "adam_lr", "adamw_lr_scale", "betas", "eps", "adamw_betas", "adamw_eps"),
+    "adam_w_mode",
+)
+KEYS = {
+    "Adam": _ADAM,
+    "AdamW": _ADAM,
+    "Lamb": (*_ENGINE, *_LAMB),
+    "Lion": (*_ENGINE, "betas"),
+    "Muon": (*_ENGINE, *_MUON),
+    "SGD": ("lr", "momentum", "dampening", "weight_decay", "nesterov"),
+}
+_IDLE = ("fused", "foreach", "set_grad_none", "fp32_optimizer_states", "ns_method")
+_MUON_RATE, _MUONS_ADAM_RATE, _MUONS_BETAS, _MUONS_EPS = 0.02, 3e-4, (0.9, 0.95), 1e-10
+_ASKED_BY = {
+    "shard_state": "zero_optimization.stage",
+    "offload": "the config's offload",
+    "state_dtype": "bf16_optimizer_states",
+}
+
+
+def kind_of(section: Section) -> str:
+    """The section's `type`: a key of `KEYS`, or the name of a `Rule` that has been imported."""
+    try:
+        return section.choice("type", KEYS)
+    except ValueError as error:
+        name = (section.text("type") or "").strip()
+        try:
+            rule_named(name)
+        except ValueError:
+            raise ValueError(f"{error}, or the name of a Rule that has been imported") from None
+        return name
+
+
+def base_rate(kind: str, params: Section) -> float:
+    """The optimizer's rate before any schedule."""
+    return params.number("muon_lr", params.number("lr", _MUON_RATE if kind == "Muon" else 1e-3))
+
+
+def build(
+    kind: str,
+    params: Section,
+    network: nn.Cell,
+    *,
+    schedule: nn.Cell | None = None,
+    model: Any = None,
+    **memory: Any,
+) -> nn.Optimizer:
+    """`memory` has the values for `offload`, `shard_state` and `state_dtype` of other sections."""
+    known, own = KEYS.get(kind), []
+    if known is None:
+        own = _arguments(rule := rule_named(kind))
+        known = (*_ENGINE, *own, *(_BESIDE_A_MATRIX_RULE if issubclass(rule, MatrixRule) else ()))
+    params.allow((*known, "max_grad_norm", "torch_adam"), [key for key in _IDLE if key not in own])
+    if params.number("max_grad_norm", 0):
+        raise ValueError(f"{params.name('max_grad_norm')} is not supported; use gradient_clipping")
+    rate = base_rate(kind, params)
+    if kind == "SGD":
+        if model is not None:
+            raise ValueError("a model describes a network to our optimizers, but not to SGD")
+        return _sgd(params, network, rate if schedule is None else schedule, memory)
+    options = {**memory, **params.keywords(set(known) - {"lr", "muon_lr", "adam_lr", "routing"})}
+    options.update(learning_rate=rate if schedule is None else schedule, model=model)
+    _torch_adam(kind, params, options)
+    weights = network if "decay_norms_and_biases" in options else network.trainable_params()
+    if kind == "Muon":
+        weights = _muon(params, network, options, schedule)
+    elif kind == "Lamb" and options.pop("amsgrad", False):
+        raise ValueError(f"{params.name('amsgrad')}: Lamb has no AMSGrad form")
+    elif kind == "AdamW":
+        if not options.pop("adam_w_mode", True):
+            params.warn("adam_w_mode", "AdamW always decouples its decay")
+        if options.get("bias_correction", True) is True:
+            options.pop("bias_correction", None)
+        else:
+            kind = "Adam"
+    with params.blamed():
+        if kind in KEYS:
+            return getattr(optimizers, kind)(weights, **options)
+        built = rule(**{key: options.pop(key) for key in own if key in options})
+        if isinstance(built, MatrixRule):
+            return _with_adamw(network, built, **options)
+        return Optimizer(weights, built, **options)
+
+
+def warn_of_unmet(optimizer: nn.Optimizer, memory: Mapping[str, Any], reason: str) -> None:
+    """Name what the config asks of an optimizer that it did not get to build with it."""
+    met = {}
+    if isinstance(optimizer, Optimizer):
+        narrow = any(slot.parameter.dtype == ms.bfloat16 for slot in optimizer.state_slots())
+        met = {
+            "shard_state": optimizer.shard_state,
+            "offload": optimizer.offload,
+            "state_dtype": narrow,
+        }
+    for key in (key for key in memory if not met.get(key)):
+        warnings.warn(f"{_ASKED_BY[key]} is ignored: it needs {key}=, and {reason}", stacklevel=3)
+
+
+def _arguments(rule: type) -> list[str]:
+    """The keywords of a rule's constructor, and of those that it passes `**options` on to."""
+    names: list[str] = []
+    for kind in (kind for kind in rule.__mro__[:-1] if "__init__" in vars(kind)):
+        found = list(inspect.signature(vars(kind)["__init__"]).parameters.values())[1:]
+        names += [p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        if not any(p.kind is p.VAR_KEYWORD for p in found):
+            break
+    return names
+
+
+def _with_adamw(
+    network: nn.Cell,
+    rule: MatrixRule,
+    adamw_lr_scale: float = 1.0,
+    adamw_betas: Any = _MUONS_BETAS,
+    adamw_eps: float = _MUONS_EPS,
+    qk_clip_threshold: float = DEFAULT_THRESHOLD,
+    **options: Any,
+) -> nn.Optimizer:
+    """A rule for hidden matrices, beside the AdamW that Muon has for the other parameters."""
+    return MatrixOptimizer(
+        network,
+        rule,
+        fallback=AdamWRule(adamw_betas, adamw_eps),
+        fallback_lr_scale=checks.number("adamw_lr_scale", adamw_lr_scale),
+        qk_clip_threshold=qk_clip_threshold,
+        **options,
+    )
+
+
+def _sgd(params: Section, network: nn.Cell, rate: Any, memory: Mapping[str, Any]) -> nn.Optimizer:
+    numbers = {key: params.number(key, 0) for key in ("momentum", "dampening", "weight_decay")}
+    with params.blamed():
+        sgd = nn.SGD(network.trainable_params(), rate, nesterov=params.flag("nesterov"), **numbers)
+    warn_of_unmet(sgd, memory, "SGD is MindSpore's own, which has none")
+    return sgd
+
+
+def _torch_adam(kind: str, params: Section, options: dict[str, Any]) -> None:
+    """DeepSpeed would build PyTorch's optimizer, which differs only in its default decay."""
+    if "torch_adam" not in params:
+        return
+    decoupled = kind == "AdamW" or (kind == "Adam" and options.get("adam_w_mode", True))
+    if params.flag("torch_adam") and decoupled and "weight_decay" not in options:
+        options["weight_decay"] = 0.01
+        warnings.warn(
+            f"{params.name('torch_adam')} makes weight_decay 0.01, the default of PyTorch's AdamW",
+            stacklevel=2,
+        )
+    else:
+        params.warn("torch_adam")
+
+
+def _muon(params: Section, network: nn.Cell, options: dict[str, Any], schedule: Any) -> Any:
+    """Complete `options`, and return what Muon takes first."""
+    if not options.pop("adam_w_mode", True):
+        raise ValueError(f"{params.name('adam_w_mode')}: Muon's other parameters always get AdamW")
+    for key, default in (("betas", _MUONS_BETAS), ("eps", _MUONS_EPS)):
+        if key in options and f"adamw_{key}" in options:
+            raise ValueError(f"{params.name(key)} and adamw_{key} are the same option; give one")
+        options.setdefault(f"adamw_{key}", options.pop(key, default))
+    options.setdefault("weight_decay", 0.0)
+    if "adamw_lr_scale" not in options:
+        options["adamw_lr_scale"] = _adamw_share(params, schedule)
+    elif "adam_lr" in params:
+        raise ValueError(
+            f"{params.name('adam_lr')} and adamw_lr_scale are the same option; give one"
+        )
+    # By names unless asked, because a checkpoint holds the state of each parameter's rule.
+    if params.choice("routing", ("names", "layers"), "names") == "layers":
+        return network
+    return network.trainable_params()
+
+
+def _adamw_share(params: Section, schedule: Any) -> float:
+    rate, other = base_rate("Muon", params), params.number("adam_lr", params.number("lr", 0))
+    if "adam_lr" not in params and "lr" not in params:
+        if schedule is not None and schedule.peak != rate and "muon_lr" not in params:
+            warnings.warn(
+                f"{params.path} has no lr, so Muon and AdamW both get the scheduler's rate; set "
+                "muon_lr and adam_lr to keep them apart",
+                stacklevel=2,
+            )
+            return 1.0
+        other = _MUONS_ADAM_RATE
+        warnings.warn(
+            f"{params.path} has no lr or adam_lr, so as in DeepSpeed the parameters that get AdamW "
+            f"train at {other}, and those that get Muon at {rate}",
+            stacklevel=2,
+        )
+    if other and not rate:
+        raise ValueError(f"{params.name('muon_lr')} must be above 0 if adam_lr is")
+    return other / rate if rate else 1.0

@@ -1,0 +1,109 @@
+"""Configs of the kinds that ModelScope publishes."""
+
+import os
+
+import numpy as np
+import pytest
+
+from ms_optim import AdamW, Hook, ReduceLROnPlateau, build_trainer
+from tests.support import parameters
+from tests.trainer.test_trainer import Model, items
+
+
+class Rates(Hook):
+    def __init__(self):
+        self.seen = []
+
+    def after_train_epoch(self, trainer):
+        self.seen.append(trainer.step.rates.used)
+
+
+def built(tmp_path, config, model=None, **given):
+    given = {"max_epochs": 4, "batch_size": 2, "work_dir": tmp_path, **given}
+    given.update(cfg_file=config, model=model or Model(), train_dataset=items(2))
+    return build_trainer("trainer", given)
+
+
+def test_its_schedulers_and_hooks_take_effect_and_other_sections_get_a_warning(tmp_path):
+    warmup = {"type": "LinearWarmup", "warmup_iters": 2}
+    config = {
+        "dataset": {"name": "x"},
+        "their_own": 1,
+        "train": {
+            "optimizer": {"type": "SGD", "lr": 0.01, "options": {"grad_clip": {"max_norm": 2}}},
+            "lr_scheduler": {"type": "StepLR", "step_size": 3, "options": {"warmup": warmup}},
+            "checkpoint": {
+                "period": {"save_strategy": "by_step", "interval": 1, "max_checkpoint_num": 2},
+                "best": {"metric_key": "loss", "rule": "min"},
+            },
+            "hooks": [
+                {"type": "TextLoggerHook", "interval": 1},
+                {"type": "IterTimerHook"},
+                {"type": "EvaluationHook", "eval_strategy": "by_epoch", "interval": 2},
+            ],
+        },
+        "evaluation": {"metrics": ["accuracy"]},
+    }
+    with pytest.warns(UserWarning, match="is ignored") as caught:
+        trainer = built(tmp_path, config, eval_dataset=items(2), hooks=[rates := Rates()])
+    ignored = [str(w.message).split()[0] for w in caught]
+    assert ignored == ["dataset", "their_own", "evaluation.metrics", "train.hooks[1].type"]
+    trainer.fit()
+    assert [r["default"] for r in rates.seen] == pytest.approx([0.001, 0.0055, 0.01, 0.001])
+    assert {tag for tag in os.listdir(tmp_path / "checkpoints") if "iter" in tag} == {
+        "iter_3",
+        "iter_4",
+    }
+    assert (tmp_path / "best/best").is_dir()
+    assert (tmp_path / "log.jsonl").read_text().count('"val"') == 2
+    with pytest.warns(UserWarning, match="no eval_dataset was passed"):
+        built(tmp_path, {"train": {"optimizer": {"type": "SGD"}}, "evaluation": {"period": {}}})
+    with pytest.raises(ValueError, match="did you mean 'evaluation'"):
+        built(tmp_path, {"evalution": {}})
+
+
+def test_a_scheduler_of_the_file_keeps_the_groups_own_rates(tmp_path):
+    model = Model()
+    first, *rest = model.trainable_params()
+    groups = [{"params": [first], "lr": 0.02, "name": "own"}, {"params": rest, "name": "rest"}]
+    config = {"train": {"lr_scheduler": {"type": "MultiStepLR", "milestones": [3]}}}
+    given = {"optimizers": (AdamW(groups, 3e-4), None), "hooks": [rates := Rates()]}
+    built(tmp_path, config, model, **given).fit()
+    assert rates.seen[0] == pytest.approx({"own": 0.02, "rest": 3e-4})
+    assert rates.seen[3] == pytest.approx({"own": 0.002, "rest": 3e-5})
+
+
+def test_a_plateau_from_the_file_lowers_the_rate_across_a_resume(tmp_path):
+    class Flat(Hook):
+        def after_val_epoch(self, trainer):
+            trainer.metrics["accuracy"] = 0.5
+
+    train = {
+        "optimizer": {"type": "AdamW", "lr": 0.1},
+        "lr_scheduler": {"type": "ReduceLROnPlateau", "mode": "max", "factor": 0.5, "patience": 1},
+        "lr_scheduler_hook": {"type": "PlateauLrSchedulerHook", "metric_key": "accuracy"},
+    }
+    rates = Rates()
+    for epochs in (4, 6):
+        given = {"max_epochs": epochs, "eval_dataset": items(2), "hooks": [Flat(), rates]}
+        built(tmp_path, {"train": train}, **given).fit(resume=True)
+    assert [r["default"] for r in rates.seen] == pytest.approx([0.1, 0.1, 0.1, 0.05, 0.05, 0.025])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"patience": 1, "cooldown": 2, "threshold": 0.1},
+        {"mode": "max", "patience": 0, "threshold": 0.2, "threshold_mode": "abs", "min_lr": 0.01},
+    ],
+)
+def test_a_plateau_matches_pytorchs(options):
+    torch = pytest.importorskip("torch", reason="needs the peers extra")
+    theirs = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    peer = torch.optim.lr_scheduler.ReduceLROnPlateau(theirs, factor=0.5, **options)
+    ours, plateau = AdamW(parameters({"w": (2,)}), 1.0), ReduceLROnPlateau(factor=0.5, **options)
+    for value in np.random.default_rng(0).uniform(1, 2, 30):
+        peer.step(value)
+        plateau.step(ours, value)
+        assert ours.rates["default"] == pytest.approx(peer.get_last_lr()[0])
+    assert ours.rates["default"] < 0.1
