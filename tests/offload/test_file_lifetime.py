@@ -1,5 +1,6 @@
 """Who may reach the offloaded state's file, and for how long it exists."""
 
+import gc
 import os
 
 import mindspore as ms
@@ -49,6 +50,25 @@ def test_an_operator_sees_an_offloaded_moments_values_and_training_keeps_none_re
         assert float(ops.norm(moment)) == pytest.approx(mean * 6**0.5)
         step(*grads(1, 1))
     assert resident == [0]
+
+
+@pytest.mark.parametrize("accumulation_steps", [1, 2])
+def test_a_dropped_step_frees_its_file(tmp_path, accumulation_steps):
+    def held():
+        paths = (os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
+        mapped = (region.path for region in psutil.Process().memory_maps())
+        return [path for path in (*paths, *mapped) if path.startswith(str(tmp_path))]
+
+    network = Linear()
+    optimizer = AdamW(network.trainable_params(), offload=Offload("all", tmp_path))
+    step = TrainStep(network, optimizer, accumulation_steps=accumulation_steps)
+    for _ in range(2):
+        step(*grads(1, 1))
+    assert held()
+    del step, optimizer
+    gc.collect()
+    gc.collect()  # the step's finalizer is what lets go of the optimizer
+    assert not held()
 
 
 def test_bfloat16_moments_take_half_the_budget_and_read_back(tmp_path):

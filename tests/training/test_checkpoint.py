@@ -15,6 +15,7 @@ from tests.optimizers.cases import OPTIMIZERS
 from tests.support import array
 from tests.training import resume_worker as worker
 from tests.training.nets import Linear, Mlp, assert_same_bits, batch, grads, snapshot
+from tests.training.race_worker import leftovers
 from tests.training.resume_worker import everything
 
 FORMAT_1 = Path(__file__).parents[1] / "goldens/checkpoint_format_1"
@@ -56,12 +57,16 @@ def test_deepspeeds_three_cases_and_sharded_state_on_two_workers(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("done*")) == ["done0", "done1"]
 
 
-def test_a_kill_at_any_stage_of_a_save_leaves_the_old_or_the_new(tmp_path):
+def test_a_kill_at_any_stage_of_a_save_leaves_the_old_or_the_new_and_the_next_save_tidies_up(
+    tmp_path,
+):
     run_python(worker.__file__, tmp_path, "killed")
     step, found = plain(), []
     while (tmp_path / str(len(found))).exists():
         step.load_checkpoint(tmp_path / str(len(found)))
         assert (array(step.network.first.bias) == step.global_steps).all()
+        step.save_checkpoint(directory := tmp_path / str(len(found)), "next")
+        assert not leftovers(directory)
         found.append(step.global_steps)
     assert found == sorted(found)
     assert min(found.count(1), found.count(2)) > 2

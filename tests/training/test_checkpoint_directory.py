@@ -75,6 +75,15 @@ def test_a_signal_handler_that_saves_finds_a_whole_state_and_no_lock(step, tmp_p
     assert load(step, tmp_path, "best") == 1
 
 
+def test_a_load_writes_nothing(step, tmp_path):
+    save(step, tmp_path, "best", 1)
+    paths = [tmp_path, *tmp_path.rglob("*")]
+    for path in paths:
+        os.utime(path, (0, 0))
+    assert load(step, tmp_path, None) == 1
+    assert not any(path.stat().st_mtime for path in paths)
+
+
 def test_deleting_the_latest_makes_the_newest_other_one_the_latest(step, tmp_path):
     for stamp, tag in enumerate("bac"):
         save(step, tmp_path, tag, stamp)
