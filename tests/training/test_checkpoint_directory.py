@@ -88,6 +88,7 @@ def test_deleting_the_latest_makes_the_newest_other_one_the_latest(step, tmp_pat
     for stamp, tag in enumerate("bac"):
         save(step, tmp_path, tag, stamp)
         os.utime(tmp_path / tag / "manifest.json", (stamp, stamp))
+    (tmp_path / "latest").write_text("c\r\n", "utf-8-sig")  # as an editor may save it
     for tag, stamp in ("c", 1), ("a", 0):
         checkpoint.delete(tmp_path, tag)
         assert load(step, tmp_path, None) == stamp

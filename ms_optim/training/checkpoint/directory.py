@@ -18,7 +18,16 @@ from typing import Any
 
 from ... import files
 from ..signals import handlers_deferred
-from .layout import DATA_FILE, LATEST, LOCK, MANIFEST, first_file, folder_of, read_manifest
+from .layout import (
+    DATA_FILE,
+    LATEST,
+    LOCK,
+    MANIFEST,
+    first_file,
+    folder_of,
+    latest_tag,
+    read_manifest,
+)
 from .locks import Lock
 
 _SCRATCH = ".checkpoint"
@@ -60,7 +69,7 @@ def delete(directory: files.PathLike, tag: Any) -> None:
         return
     with changing(folder):
         latest = folder.with_name(LATEST)
-        if latest.is_file() and latest.read_bytes().strip() == folder.name.encode():
+        if _is_latest(folder):
             manifests = folder.parent.glob(f"*/{MANIFEST}")
             others = [path for path in manifests if _is_another(path.parent, folder)]
             if others:
@@ -68,6 +77,13 @@ def delete(directory: files.PathLike, tag: Any) -> None:
             else:
                 latest.unlink()
         (folder / MANIFEST).unlink(missing_ok=True)
+
+
+def _is_latest(folder: Path) -> bool:
+    try:
+        return latest_tag(folder.parent) == folder.name
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def _is_another(candidate: Path, folder: Path) -> bool:

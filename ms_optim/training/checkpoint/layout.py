@@ -98,6 +98,10 @@ def digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
+def latest_tag(directory: Path) -> str:
+    return files.read_text(directory / LATEST, "the file", 1 << 20).strip()
+
+
 def describe(folder: Path) -> str:
     return f"the checkpoint {str(folder)!r}"
 

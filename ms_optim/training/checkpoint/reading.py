@@ -22,6 +22,7 @@ from .layout import (
     fingerprint,
     first_file,
     folder_of,
+    latest_tag,
     read_manifest,
     stored_type,
 )
@@ -185,9 +186,7 @@ def _find(directory: files.PathLike, tag: Any) -> Path:
         return folder_of(directory, tag)
     directory = files.expanded(directory)
     try:
-        return folder_of(
-            directory, files.read_text(directory / LATEST, "the file", 1 << 20).strip()
-        )
+        return folder_of(directory, latest_tag(directory))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         if _exists(directory):
             return directory
