@@ -3,6 +3,7 @@
 
 #include "numbers.h"
 #include "pool.h"
+#include "prefetch.h"
 #include "rules.h"
 
 namespace mso {
@@ -32,16 +33,16 @@ void adam_chunk(const Entry& entry, const AdamSettings& settings, float m_factor
   const float sign = settings.maximize ? -1 : 1, eps = settings.eps;
   const float rate = entry.rate, decay = entry.decay;
   vectorized([=] {
-#pragma omp simd
-    for (Size i = 0; i < count; ++i) {
-      const float p = weight[i],
-                  g = kDecoupled ? sign * gradient[i] : sign * gradient[i] + decay * p;
+    const auto update_one = [=](Size i) {
+      const float p = weight[i];
+      const float g = kDecoupled ? sign * gradient[i] : sign * gradient[i] + decay * p;
       const float mean = m[i] = first(m[i], g);
       float square = v[i] = second(v[i], g * g);
       if constexpr (kAmsgrad) square = max_v[i] = max_v[i] > square ? max_v[i] : square;
       const float update = mean * m_factor / (std::sqrt(square) * root_factor + eps);
       weight[i] = p - rate * (kDecoupled ? update + decay * p : update);
-    }
+    };
+    stream(count, update_one, weight, gradient, m, v);
   });
   entry.weight.close(offset, count);
   entry.m.close(offset, count, m);

@@ -2,6 +2,7 @@
 
 #include "numbers.h"
 #include "pool.h"
+#include "prefetch.h"
 #include "rules.h"
 
 namespace mso {
@@ -44,18 +45,18 @@ double advance(const Entry& entry, const MuonSettings& settings, Size offset, Si
   const double squares =
       vectorized([=, momentum = float(settings.momentum), nesterov = settings.nesterov] {
         const float ahead = nesterov ? momentum : 1, now = nesterov ? 1 : 0;
-#pragma omp simd
-        for (Size i = 0; i < count; ++i) {
+        const auto update_one = [=](Size i) {
           const float gradient = g[i], mean = m[i] = momentum * m[i] + gradient;
           direction[i] = now * gradient + ahead * mean;
-        }
+        };
+        stream(count, update_one, g, m, direction);
         return sum_of_squares(direction, count);
       });
   entry.m.close(offset, count, m);
   return squares;
 }
 
-// NorMuon. Advances the rows' mean squares, and returns the factor that evens out each row.
+// NorMuon. Advances the rows' mean squares, and returns the factor that normalises each row.
 std::vector<float> row_factors(const float* x, const Matrix& matrix, double beta) {
   const auto [rows, columns] = matrix.shape;
   const Bands bands(matrix.shape);
@@ -87,12 +88,12 @@ std::vector<float> row_factors(const float* x, const Matrix& matrix, double beta
 
 template <bool kCautious>
 void apply(float* weight, const float* x, Size count, float scale, float rate, float decay) {
-#pragma omp simd
-  for (Size i = 0; i < count; ++i) {
+  const auto update_one = [=](Size i) {
     const float p = weight[i], update = scale * x[i];
     const bool opposed = kCautious && (((update > 0) & (p < 0)) | ((update < 0) & (p > 0)));
     weight[i] = p * (opposed ? 1 : 1 - rate * decay) - rate * update;
-  }
+  };
+  stream(count, update_one, weight, x);
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ struct Task {
 // In the time of one element of an elementwise update, roughly.
 double cost_of(Shape shape) { return shape.size() * (1 + shape.shorter() / 8.0); }
 
-// The dearest go first, so that the threads end together.
+// The most expensive go first, so that the threads end together.
 void run_all(std::vector<Task>& tasks) {
   std::stable_sort(tasks.begin(), tasks.end(), [](auto& x, auto& y) { return x.cost > y.cost; });
   double total = 0;

@@ -9,6 +9,24 @@ namespace mso {
 // In floats. The operands of a smaller matrix stay in the level-2 cache.
 constexpr Size kSmallestPrefetched = 1 << 17;
 
+inline void fetch_line(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
+// Calls update(i) for each i below `count`, vectorised, and reads ahead in the arrays that it uses.
+template <class Update, class... Floats>
+void stream(Size count, const Update& update, const Floats*... arrays) {
+  constexpr Size kLine = 16, kBytesAhead = 2048;
+  Size first = 0;
+  for (; first + kLine <= count; first += kLine) {
+    (fetch_line(reinterpret_cast<std::uintptr_t>(arrays + first) + kBytesAhead), ...);
+#pragma omp simd
+    for (Size i = 0; i < kLine; ++i) update(first + i);
+  }
+  for (; first < count; ++first) update(first);
+}
+
+// For the matrix kernels, which call `advance` between blocks.
 class Prefetcher {
  public:
   // Both count 32-bit words. What finds the queue full is left out.
@@ -23,8 +41,8 @@ class Prefetcher {
     Region& region = queue_[current_];
 #pragma GCC unroll 4
     for (int row = 0; row < kRowsAtOnce; ++row, region.start += region.stride) {
-      __builtin_prefetch(reinterpret_cast<const void*>(region.start));
-      __builtin_prefetch(reinterpret_cast<const void*>(region.start + 64));
+      fetch_line(region.start);
+      fetch_line(region.start + 64);
     }
     current_ += (region.rows -= kRowsAtOnce) <= 0;
   }
