@@ -1,4 +1,4 @@
-"""The int64 words in which a plan reaches the kernels. `csrc/plan.cpp` reads them."""
+"""A plan encoded as an int64 array, which `csrc/plan.cpp` decodes."""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence

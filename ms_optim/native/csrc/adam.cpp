@@ -24,10 +24,10 @@ template <bool kAmsgrad, bool kDecoupled>
 void adam_chunk(const Entry& entry, const AdamSettings& settings, float m_factor, float root_factor,
                 Range chunk) {
   const Size offset = chunk.begin, count = chunk.size();
-  const Entry::Room room = entry.room();
-  const float* gradient = read_floats(entry.gradient, offset, count, room.gradient);
-  float *m = entry.m.open(offset, count, room.m), *v = entry.v.open(offset, count, room.v);
-  float* max_v = kAmsgrad ? entry.max_v.open(offset, count, room.max_v) : nullptr;
+  const Entry::Buffers buffers = entry.buffers();
+  const float* gradient = read_floats(entry.gradient, offset, count, buffers.gradient);
+  float *m = entry.m.open(offset, count, buffers.m), *v = entry.v.open(offset, count, buffers.v);
+  float* max_v = kAmsgrad ? entry.max_v.open(offset, count, buffers.max_v) : nullptr;
   float* weight = entry.weight.open(offset, count);
   const Mean first(settings.beta1), second(settings.beta2);
   const float sign = settings.maximize ? -1 : 1, eps = settings.eps;
@@ -78,9 +78,9 @@ void update_lamb(const Entry& entry, const AdamSettings& settings, Size step) {
   std::vector<double> weight_squares(chunks);
   const double update_squares = parallel_sum(chunks, [&](Size index) {
     const Size offset = index * kChunk, count = nth_range(index, kChunk, size).size();
-    const Entry::Room room = entry.room();
-    const float* g = read_floats(entry.gradient, offset, count, room.gradient);
-    float *m = entry.m.open(offset, count, room.m), *v = entry.v.open(offset, count, room.v);
+    const Entry::Buffers buffers = entry.buffers();
+    const float* g = read_floats(entry.gradient, offset, count, buffers.gradient);
+    float *m = entry.m.open(offset, count, buffers.m), *v = entry.v.open(offset, count, buffers.v);
     const float* weight = entry.weight.open(offset, count);
     const double squares = vectorized([=] {
       constexpr Size kPart = 512;
@@ -112,8 +112,9 @@ void update_lamb(const Entry& entry, const AdamSettings& settings, Size step) {
                      correction(settings, settings.beta1, step);
   parallel_for(chunks, [&](Size index) {
     const Size offset = index * kChunk, count = nth_range(index, kChunk, size).size();
-    const Entry::Room room = entry.room();
-    const float *m = entry.m.open(offset, count, room.m), *v = entry.v.open(offset, count, room.v);
+    const Entry::Buffers buffers = entry.buffers();
+    const float *m = entry.m.open(offset, count, buffers.m),
+                *v = entry.v.open(offset, count, buffers.v);
     float* weight = entry.weight.open(offset, count);
     vectorized([=] {
 #pragma omp simd

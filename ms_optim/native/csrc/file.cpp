@@ -41,9 +41,11 @@ void File::fetch_ahead(Size offset, Size size) const {
   // for a range that was never written, nor for one that is in the cache already.
   const off_t written = lseek(descriptor, offset, SEEK_DATA);
   if (written >= offset + size || (written < 0 && errno == ENXIO)) return;
+#ifdef RWF_NOWAIT  // from glibc 2.27
   char last;
   const iovec one_byte{&last, 1};
   if (preadv2(descriptor, &one_byte, 1, offset + size - 1, RWF_NOWAIT) == 1) return;
+#endif
   posix_fadvise(descriptor, offset, size, POSIX_FADV_WILLNEED);
 }
 

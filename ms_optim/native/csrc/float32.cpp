@@ -31,7 +31,7 @@ class Floats final : public Operands {
 
   void gram(int slot) override {
     float* out = small(slot);
-    products_.gram(x_, scale_ * scale_, out, [&](Part part) { settle(out, part, 0); });
+    products_.gram(x_, scale_ * scale_, out, [&](Part part) { round_and_shift(out, part, 0); });
   }
 
   void combine(int left, int right, Step step, int slot) override {
@@ -40,14 +40,14 @@ class Floats final : public Operands {
     if (step.c == 0) {
       return products_.for_parts([&](Part part) {
         change_part(out, part, [=](float, Size i) { return step.b * u[i]; });
-        settle(out, part, step.a);
+        round_and_shift(out, part, step.a);
       });
     }
     products_.symmetric(u, small(right), out, [&](Part part) {
       if (step.b != 0 || step.c != 1) {
         change_part(out, part, [=](float sum, Size i) { return step.b * u[i] + step.c * sum; });
       }
-      settle(out, part, step.a);
+      round_and_shift(out, part, step.a);
     });
   }
 
@@ -67,7 +67,7 @@ class Floats final : public Operands {
   }
 
   // Rounds all but the diagonal, if it is to round at all, and adds a number to the diagonal.
-  void settle(float* out, Part part, float added) const {
+  void round_and_shift(float* out, Part part, float added) const {
     if (!part.on_diagonal) return rounds_ ? change_part(out, part, kRound) : void();
     for (Size row = 0; row < part.rows; ++row) {
       const Size begin = part.offset + row * part.stride;

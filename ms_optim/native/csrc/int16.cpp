@@ -1,46 +1,18 @@
 #include "int16.h"
 
-#include <utility>
-
-#include "grid.h"
-#include "int16_kernels.h"
-#include "pool.h"
-#include "transpose.h"
+#include "int16_patch.h"
 
 namespace mso {
 namespace {
 
-// A quantised matrix, whose summed index runs down its rows.
-struct Factor {
-  Grid grid;
-  Size side;
-  Word* words;
-  float* scales;
-
-  Word* words_at(Size row, Size column) const { return words + grid.at(row, column); }
-  float* scales_at(Size row, Size column) const {
-    return scales + (row / grid.height * grid.columns + column) * side;
-  }
-  Panel panel(Size index, Size column) const {
-    const Range band = grid.band(index);
-    return {words + grid.at(band, band.begin, column),
-            scales + (index * grid.columns + column) * side};
-  }
-};
-
-struct Symmetric {
-  Factor rest;  // with zeros on its diagonal
-  float* diagonal;
-};
-
-// The iteration's matrices. A task computes one band of rows by one band of columns, a patch, and
-// quantises it both ways while it is in the cache. Places and sizes are in blocks of kSide × kSide.
+// The iteration's matrices. A task computes one patch, and quantises it both ways.
 template <int kSide>
 class Quantized final : public Operands {
  public:
   Quantized(float* matrix, Shape shape, int stretch)
       : matrix_(matrix),
         shape_(shape),
+        prefetches_(shape.size() >= kSmallestPrefetched),
         n_(ceil_div(shape.shorter(), kSide)),
         m_(ceil_div(shape.longer(), kSide)),
         used_(ceil_div(shape.size(), 16) * 16),
@@ -69,8 +41,8 @@ class Quantized final : public Operands {
       prefetch_both(ahead, small_[out].rest, small_[out].rest, i, j);
     };
     for_lower_patches(m_, [&](const Sums& sums) {
-      multiply(tall_, tall_, sums, prefetch, [](Size, Size, float*) {});
-      store(sums, small_[out], [](Size) { return 0.0f; });
+      sums.multiply(tall_, tall_, prefetches_, prefetch, [](Size, Size, float*) {});
+      sums.store(small_[out], [](Size) { return 0.0f; });
     });
   }
 
@@ -81,18 +53,19 @@ class Quantized final : public Operands {
       if (left != right) ahead.add(v.rest.words_at(i, j), kWords);
       prefetch_both(ahead, small_[out].rest, small_[out].rest, i, j);
     };
-    const auto finish = [&](Size i, Size j, float* block) { add_terms(u, v, step, i, j, block); };
+    const auto epilogue = [&](Size i, Size j, float* block) { add_terms(u, v, step, i, j, block); };
     for_lower_patches(step.c == 0 ? 1 : n_, [&](const Sums& sums) {
       if (step.c == 0) {
         sums.for_blocks([&](Size i, Size j, float* block) {
           std::fill_n(block, kBlock, 0.0f);
-          finish(i, j, block);
+          epilogue(i, j, block);
         });
       } else {
-        multiply(u.rest, v.rest, sums, prefetch, finish);
+        sums.multiply(u.rest, v.rest, prefetches_, prefetch, epilogue);
       }
-      store(sums, small_[out],
-            [&](Size i) { return step.a + u.diagonal[i] * (step.b + step.c * v.diagonal[i]); });
+      sums.store(small_[out], [&](Size i) {
+        return step.a + u.diagonal[i] * (step.b + step.c * v.diagonal[i]);
+      });
     });
   }
 
@@ -103,7 +76,7 @@ class Quantized final : public Operands {
       ahead.add_rows(x_at(i, j), kSide, shape_.columns);
       if (!last) prefetch_both(ahead, tall ? tall_ : next_wide_, tall ? next_wide_ : tall_, i, j);
     };
-    const auto finish = [&](Size i, Size j, float* block) {
+    const auto epilogue = [&](Size i, Size j, float* block) {
       const float scale = scale_, *diagonal = q.diagonal + (tall ? j : i) * kSide;
       if (tall) {
         change_x(i, j, block, [=](Size, Size column, float& x, float& sum) {
@@ -116,7 +89,7 @@ class Quantized final : public Operands {
       }
     };
     for_patches_of_x(n_, [&](const Sums& sums) {
-      multiply(tall ? wide_ : q.rest, tall ? q.rest : wide_, sums, prefetch, finish);
+      sums.multiply(tall ? wide_ : q.rest, tall ? q.rest : wide_, prefetches_, prefetch, epilogue);
       if (!last) store_x(sums, next_wide_);
     });
     std::swap(wide_, next_wide_);
@@ -124,35 +97,9 @@ class Quantized final : public Operands {
   }
 
  private:
-  static constexpr Size kBlock = kSide * kSide, kWords = kBlock / 2;
+  using Sums = PatchSums<kSide>;
+  static constexpr Size kBlock = Sums::kBlock, kWords = Sums::kWords;
   static constexpr Size kTallestBand = kDeepestPanel / kSide;
-
-  // A patch of a result, in this thread's scratch, panel after panel.
-  struct Sums {
-    Sums(Patch patch, Patch next, bool lower)
-        : next(next),
-          rows(patch.rows),
-          columns(patch.columns),
-          lower(lower),
-          data(scratch().floats((rows.size() + 1) * columns.size() * kBlock)) {}
-
-    float* at(Size i, Size j) const {
-      return data + ((j - columns.begin) * rows.size() + i - rows.begin) * kBlock;
-    }
-    float* spare_panel() const { return at(rows.begin, columns.end); }
-
-    template <class Visit>
-    void for_blocks(const Visit& visit) const {
-      for (Size j = columns.begin; j < columns.end; ++j) {
-        for (Size i = lower ? j : rows.begin; i < rows.end; ++i) visit(i, j, at(i, j));
-      }
-    }
-
-    Patch next;  // what this thread will probably compute after it
-    Range rows, columns;
-    bool lower;  // whether it lies on a symmetric matrix's diagonal, so that half is computed
-    float* data;
-  };
 
   float* take(Size floats) {
     used_ += floats;
@@ -194,42 +141,6 @@ class Quantized final : public Operands {
       compute({patches[index], patches[(index + 1) % patches.size()],
                patches[index].rows.begin == patches[index].columns.begin});
     });
-  }
-
-  // sums = leftᵀ · right, with finish(i, j, block) on each block as it is complete. Just before,
-  // prefetch(i, j, prefetcher) can ask for what that will need.
-  template <class Prefetch, class Finish>
-  void multiply(const Factor& left, const Factor& right, const Sums& sums, const Prefetch& prefetch,
-                const Finish& finish) const {
-    const Grid& grid = left.grid;
-    Size quarters = 0;
-    for (Size pass = 0; pass < grid.bands(); ++pass) {
-      const bool last = pass + 1 == grid.bands();
-      const Range k = grid.band(pass), next_k = grid.band(last ? 0 : pass + 1);
-      const Patch next = last ? sums.next : Patch{sums.rows, sums.columns};
-      sums.for_blocks([&](Size i, Size j, float* block) {
-        Prefetcher ahead;
-        if (shape_.size() >= kSmallestPrefetched) {
-          if (last) prefetch(i, j, ahead);
-          const Size down = i - sums.rows.begin, across = j - sums.columns.begin;
-          prefetch_block(ahead, left, {next_k, next.rows}, across, down);
-          prefetch_block(ahead, right, {next_k, next.columns}, down, across);
-        }
-        const bool on_diagonal = sums.lower && i == j;
-        multiply_panels({left.panel(pass, i), right.panel(pass, j), k.size(), pass > 0, on_diagonal,
-                         block, ahead});
-        quarters += k.size() * (on_diagonal ? 3 : 4);
-        if (last) finish(i, j, block);
-      });
-    }
-    count_work(2 * quarters * kBlock * kSide / 4);
-  }
-
-  // Block (i, j) of a patch, if it has one.
-  static void prefetch_block(Prefetcher& ahead, const Factor& factor, Patch patch, Size i, Size j) {
-    const auto [rows, columns] = patch;
-    if (i >= rows.size() || j >= columns.size()) return;
-    ahead.add(factor.words + factor.grid.at(rows, rows.begin + i, columns.begin + j), kWords);
   }
 
   // Where block (i, j) and its transpose will be stored.
@@ -285,58 +196,14 @@ class Quantized final : public Operands {
     std::fill(block + rows * kSide, block + kBlock, 0.0f);
   }
 
-  static void store_panel(const float* panel, Range rows, Size column, const Factor& to) {
-    vectorized(
-        [=, words = to.words_at(rows.begin, column), scales = to.scales_at(rows.begin, column)] {
-          quantize<kSide>(panel, rows.size() * kSide, words, scales);
-        });
-  }
-
-  static void store(const Sums& sums, const Factor& to) {
-    for (Size j = sums.columns.begin; j < sums.columns.end; ++j) {
-      store_panel(sums.at(sums.rows.begin, j), sums.rows, j, to);
-    }
-  }
-
-  static void store_transposed(const Sums& sums, const Factor& to) {
-    float* panel = sums.spare_panel();
-    for (Size i = sums.rows.begin; i < sums.rows.end; ++i) {
-      for (Size j = sums.columns.begin; j < sums.columns.end; ++j) {
-        transpose_block(sums.at(i, j), panel + (j - sums.columns.begin) * kBlock);
-      }
-      store_panel(panel, sums.columns, i, to);
-    }
-  }
-
-  static void transpose_block(const float* from, float* to) {
-    transpose(from, kSide, kSide, kSide, to, kSide);
-  }
-
   void store_x(const Sums& sums, const Factor& wide) const {
-    store(sums, shape_.tall() ? tall_ : wide);
-    store_transposed(sums, shape_.tall() ? wide : tall_);
-  }
-
-  // Stores a patch and its mirror image. Entry i of the diagonal is its sum plus added(i).
-  template <class Added>
-  static void store(const Sums& sums, const Symmetric& to, const Added& added) {
-    if (sums.lower) {
-      sums.for_blocks([&](Size i, Size j, float* block) {
-        if (i != j) return transpose_block(block, sums.at(j, i));
-        mirror_quarter(block, kSide);
-        for (Size row = 0; row < kSide; ++row) {
-          const Size place = i * kSide + row;
-          to.diagonal[place] = std::exchange(block[row * (kSide + 1)], 0) + added(place);
-        }
-      });
-    } else {
-      store_transposed(sums, to.rest);
-    }
-    store(sums, to.rest);
+    sums.store(shape_.tall() ? tall_ : wide);
+    sums.store_transposed(shape_.tall() ? wide : tall_);
   }
 
   float* const matrix_;
   const Shape shape_;
+  const bool prefetches_;
   const Size n_, m_;  // X's shorter and longer side
   Size used_;
   Factor tall_, wide_, next_wide_;  // X, summed along its longer and along its shorter side

@@ -28,10 +28,10 @@ struct Part {
 };
 
 // Called on each part of a result while it is still in the cache.
-using Finish = std::function<void(Part)>;
+using Epilogue = std::function<void(Part)>;
 
 // Float32 products for one shape. X is the large matrix, seen as wide. The small ones are square
-// and symmetric: half of such a result is computed, finished and mirrored.
+// and symmetric: half of such a result is computed, put through the epilogue and mirrored.
 class Products {
  public:
   virtual ~Products() = default;
@@ -45,16 +45,16 @@ class Products {
   virtual void unpack(float*& x, float*& spare) const = 0;
 
   // Calls `visit` on parts that cover a small matrix.
-  virtual void for_parts(const Finish& visit) const = 0;
+  virtual void for_parts(const Epilogue& visit) const = 0;
 
   // out = scale · X · Xᵀ
-  virtual void gram(const float* x, float scale, float* out, const Finish& finish) const = 0;
+  virtual void gram(const float* x, float scale, float* out, const Epilogue& epilogue) const = 0;
   // out = A · B, for two that commute
   virtual void symmetric(const float* a, const float* b, float* out,
-                         const Finish& finish) const = 0;
+                         const Epilogue& epilogue) const = 0;
   // out = scale · Q · X
   virtual void transform(const float* q, const float* x, float scale, float* out,
-                         const Finish& finish) const = 0;
+                         const Epilogue& epilogue) const = 0;
 };
 
 // In multiplications. Below it, waking another thread costs more than it gives.

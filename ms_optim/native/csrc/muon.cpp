@@ -39,9 +39,9 @@ void for_chunks(const Matrix& matrix, Range rows, const Visit& visit) {
 // Advances the momentum, writes the direction, and returns the direction's sum of squares.
 double advance(const Entry& entry, const MuonSettings& settings, Size offset, Size count,
                float* direction) {
-  const Entry::Room room = entry.room();
-  const float* g = read_floats(entry.gradient, offset, count, room.gradient);
-  float* m = entry.m.open(offset, count, room.m);
+  const Entry::Buffers buffers = entry.buffers();
+  const float* g = read_floats(entry.gradient, offset, count, buffers.gradient);
+  float* m = entry.m.open(offset, count, buffers.m);
   const double squares =
       vectorized([=, momentum = float(settings.momentum), nesterov = settings.nesterov] {
         const float ahead = nesterov ? momentum : 1, now = nesterov ? 1 : 0;

@@ -14,6 +14,13 @@
 namespace mso {
 namespace {
 
+// Elsewhere, integer products are no quicker than the BLAS's float32, which is more accurate.
+#ifdef __x86_64__
+constexpr bool kHasInt16 = true;
+#else
+constexpr bool kHasInt16 = false;
+#endif
+
 enum class Path { kMindFormers, kTiles, kInt16, kPanels, kBlas };
 
 struct Choice {
@@ -30,7 +37,7 @@ Choice choose(Shape shape, Precision precision) {
   if (precision == Precision::kBfloat16 && current_isa() >= Isa::kAvx512Bf16) {
     if (const Size floats = tile_workspace(shape); floats <= limit) return {Path::kTiles, floats};
   }
-  if (precision == Precision::kInt16) {
+  if (precision == Precision::kInt16 && kHasInt16) {
     if (const Size floats = int16_workspace(shape); floats <= limit) return {Path::kInt16, floats};
   }
   if (has_panels()) {

@@ -14,7 +14,7 @@ void orthogonalize_batches(const Arguments& arguments);
 // (tensors...) -> (their float32 2-norm)
 void global_norm(const Arguments& arguments);
 
-// (words, activation) -> token, and (words, token) -> activation.
+// (header, activation) -> token, and (header, token) -> activation.
 void swap_out(const Arguments& arguments);
 void swap_in(const Arguments& arguments);
 

@@ -91,20 +91,20 @@ void PanelProducts::unpack(float*& x, float*& spare) const {
   std::swap(x, spare);
 }
 
-void PanelProducts::for_parts(const Finish& visit) const {
+void PanelProducts::for_parts(const Epilogue& visit) const {
   const Grid square = grid(n_);
   for (Size i = 0; i < n_; ++i) {
     for (Size j = 0; j < n_; ++j) visit({square.at(i, j), side_, side_, side_, i == j});
   }
 }
 
-void PanelProducts::gram(const float* x, float scale, float* out, const Finish& finish) const {
-  lower_half(x, x, m_, scale, out, finish);
+void PanelProducts::gram(const float* x, float scale, float* out, const Epilogue& epilogue) const {
+  lower_half(x, x, m_, scale, out, epilogue);
 }
 
 void PanelProducts::symmetric(const float* a, const float* b, float* out,
-                              const Finish& finish) const {
-  lower_half(a, b, n_, 1, out, finish);
+                              const Epilogue& epilogue) const {
+  lower_half(a, b, n_, 1, out, epilogue);
 }
 
 #ifdef MSO_X86
@@ -123,7 +123,7 @@ void prefetch_panel(Prefetcher& ahead, const float* right, const Grid& grid, Siz
 
 // out = scale · Aᵀ · B, where both have `depth` rows of blocks.
 void PanelProducts::lower_half(const float* a, const float* b, Size depth, float scale, float* out,
-                               const Finish& finish) const {
+                               const Epilogue& epilogue) const {
   const Grid factors = grid(depth), result = grid(n_);
   share(result, side_, depth, true, [&](Patch patch) {
     const auto [rows, columns] = patch;
@@ -148,7 +148,7 @@ void PanelProducts::lower_half(const float* a, const float* b, Size depth, float
                                  ahead});
           if (!last) continue;
           if (i == j) mirror_quarter(out + place, side_);
-          finish({place, side_, side_, side_, i == j});
+          epilogue({place, side_, side_, side_, i == j});
           if (i != j) transpose(out + place, side_, side_, side_, out + mirror, side_);
         }
       }
@@ -158,7 +158,7 @@ void PanelProducts::lower_half(const float* a, const float* b, Size depth, float
 
 // With X kept tall, this is X · Q.
 void PanelProducts::transform(const float* q, const float* x, float scale, float* out,
-                              const Finish& finish) const {
+                              const Epilogue& epilogue) const {
   const Grid tall = grid(m_), square = grid(n_);
   share(tall, side_, n_, false, [&](Patch patch) {
     const auto [rows, columns] = patch;
@@ -177,7 +177,7 @@ void PanelProducts::transform(const float* q, const float* x, float scale, float
           multiply_strips<false>({x + tall.at(rows, i, k.begin), q + square.at(k, k.begin, j),
                                   k.size(), rows.size() * tall.block, scale, pass > 0, false,
                                   out + place, ahead});
-          if (k.end == n_) finish({place, side_, side_, side_, false});
+          if (k.end == n_) epilogue({place, side_, side_, side_, false});
         }
       }
     }
@@ -187,8 +187,8 @@ void PanelProducts::transform(const float* q, const float* x, float scale, float
 #else  // `has_panels` is then never true
 
 void PanelProducts::lower_half(const float*, const float*, Size, float, float*,
-                               const Finish&) const {}
-void PanelProducts::transform(const float*, const float*, float, float*, const Finish&) const {}
+                               const Epilogue&) const {}
+void PanelProducts::transform(const float*, const float*, float, float*, const Epilogue&) const {}
 
 #endif
 

@@ -23,16 +23,17 @@ class PanelProducts final : public Products {
   Size small() const override { return n_ * n_ * side_ * side_; }
   void pack(float*& x, float*& spare) const override;
   void unpack(float*& x, float*& spare) const override;
-  void for_parts(const Finish& visit) const override;
-  void gram(const float* x, float scale, float* out, const Finish& finish) const override;
-  void symmetric(const float* a, const float* b, float* out, const Finish& finish) const override;
+  void for_parts(const Epilogue& visit) const override;
+  void gram(const float* x, float scale, float* out, const Epilogue& epilogue) const override;
+  void symmetric(const float* a, const float* b, float* out,
+                 const Epilogue& epilogue) const override;
   void transform(const float* q, const float* x, float scale, float* out,
-                 const Finish& finish) const override;
+                 const Epilogue& epilogue) const override;
 
  private:
   Grid grid(Size rows) const;
   void lower_half(const float* a, const float* b, Size depth, float scale, float* out,
-                  const Finish& finish) const;
+                  const Epilogue& epilogue) const;
   void for_blocks(const std::function<void(Size, Size, Shape)>& visit) const;
 
   Shape shape_;

@@ -20,8 +20,9 @@ struct Name {
 class Reader {
  public:
   explicit Reader(const Arguments& arguments)
-      : arguments_(arguments), words_(arguments.of_type(0, Type::kInt64, "the plan is not int64")) {
-    require(word() == kPlanVersion, "the plan is of another version");
+      : arguments_(arguments),
+        encoded_(arguments.of_type(0, Type::kInt64, "the plan is not int64")) {
+    require(integer() == kPlanVersion, "the plan is of another version");
   }
 
   Plan plan() {
@@ -34,7 +35,7 @@ class Reader {
     for (Rule& each : plan.rules) each = rule();
     plan.entries.resize(at("entries").count());
     for (Entry& each : plan.entries) each = entry(plan);
-    require(next_ == words_.size, "the plan is too long");
+    require(next_ == encoded_.size, "the plan is too long");
     return plan;
   }
 
@@ -48,13 +49,13 @@ class Reader {
  private:
   // Each field follows the hash of its name, so Python and C++ cannot differ unnoticed.
   Reader& at(Name name) {
-    require(word() == name.hash, "a field of the plan is not the one expected");
+    require(integer() == name.hash, "a field of the plan is not the one expected");
     return *this;
   }
 
   Rule rule() {
     Rule rule{};
-    const Size kernel = at("kernel").word();
+    const Size kernel = at("kernel").integer();
     if (kernel == Name("muon").hash) {
       rule.kernel = Kernel::kMuon;
       rule.muon = {at("momentum").scalar(), at("nesterov").flag(), at("cautious_decay").flag(),
@@ -85,8 +86,8 @@ class Reader {
     Entry entry{};
     entry.rule = &plan.rules[at("rule").within(0, Size(plan.rules.size()) - 1)];
     const bool is_muon = entry.rule->kernel == Kernel::kMuon;
-    const Tensor weight = entry.weight.values = arguments_[at("weight").word()];
-    entry.gradient = arguments_[at("gradient").word()];
+    const Tensor weight = entry.weight.values = arguments_[at("weight").integer()];
+    entry.gradient = arguments_[at("gradient").integer()];
     require(weight.is_float() && entry.gradient.is_float(), "a weight or gradient is not a float");
     require(entry.gradient.same_shape(weight), "a gradient's shape is not its weight's");
     entry.rate = at("rate").scalar();
@@ -99,12 +100,12 @@ class Reader {
     entry.direction = at("direction").like(weight);
     require(entry.direction || !entry.weight.master == (weight.type == Type::kFloat32),
             "each half-precision weight needs a master, and no other");
-    const Size neurons_at = at("neurons").word();
+    const Size neurons_at = at("neurons").integer();
     entry.matrices.resize(at("matrices").count());
     require(is_muon == (entry.direction || !entry.matrices.empty()), "only Muon has matrices");
     for (Matrix& each : entry.matrices) {
       each = matrix(weight.size);
-      const Size first = word();
+      const Size first = integer();
       if (entry.rule->muon.neuron_beta < 0) continue;
       const Tensor neurons = arguments_.of_type(neurons_at, Type::kFloat32, "state is not float32");
       require(first >= 0 && first <= neurons.size - each.shape.rows,
@@ -130,7 +131,7 @@ class Reader {
 
   // A float32 tensor of the weight's shape, or none.
   float* like(const Tensor& weight) {
-    const Size index = word();
+    const Size index = integer();
     if (index < 0) return nullptr;
     const Tensor tensor = arguments_.of_type(index, Type::kFloat32, "state is not float32");
     require(tensor.same_shape(weight), "the shape of some state is not its weight's");
@@ -138,14 +139,14 @@ class Reader {
   }
 
   Moment moment(const Tensor& weight) {
-    const Size index = word();
+    const Size index = integer();
     if (index >= 0) {
       const Tensor tensor = arguments_[index];
       require(tensor.is_float(), "a moment is not a float");
       require(tensor.same_shape(weight), "the shape of some state is not its weight's");
       return {tensor, file_, -1};
     }
-    const Size start = at("offset").within(0, INT64_MAX / 2), name = at("dtype").word();
+    const Size start = at("offset").within(0, INT64_MAX / 2), name = at("dtype").integer();
     const Type type = name == Name("float32").hash    ? Type::kFloat32
                       : name == Name("bfloat16").hash ? Type::kBfloat16
                       : name == Name("float16").hash  ? Type::kFloat16
@@ -156,7 +157,7 @@ class Reader {
 
   // A setting that is either the only element of a tensor, or a constant.
   double scalar() {
-    const Size index = word();
+    const Size index = integer();
     const double constant = real();
     if (index < 0) return constant;
     const Tensor tensor = arguments_.of_type(index, Type::kFloat32, "a setting is not float32");
@@ -165,46 +166,46 @@ class Reader {
   }
 
   std::int32_t* counter() {
-    const Size index = word();
+    const Size index = integer();
     if (index < 0) return nullptr;
     const Tensor tensor = arguments_.of_type(index, Type::kInt32, "a counter is not int32");
     require(tensor.size == 1, "a counter is not one number");
     return static_cast<std::int32_t*>(tensor.data);
   }
 
-  Size word() {
-    require(next_ < words_.size, "the plan is too short");
-    return static_cast<const Size*>(words_.data)[next_++];
+  Size integer() {
+    require(next_ < encoded_.size, "the plan is too short");
+    return static_cast<const Size*>(encoded_.data)[next_++];
   }
 
   Size within(Size low, Size high) {
-    const Size value = word();
+    const Size value = integer();
     require(low <= value && value <= high, "a number of the plan is out of range");
     return value;
   }
 
   double real() {
-    const Size bits = word();
+    const Size bits = integer();
     double value;
     std::memcpy(&value, &bits, sizeof value);
     return value;
   }
 
   float single() { return real(); }
-  bool flag() { return word() != 0; }
-  Size count() { return within(0, words_.size); }
+  bool flag() { return integer() != 0; }
+  Size count() { return within(0, encoded_.size); }
 
   const Arguments& arguments_;
-  const Tensor words_;
+  const Tensor encoded_;
   Size next_ = 0;
   File file_;
 };
 
 }  // namespace
 
-Entry::Room Entry::room() const {
+Entry::Buffers Entry::buffers() const {
   const bool converts = gradient.type != Type::kFloat32;
-  if (!converts && !m.needs_room() && !v.needs_room() && !max_v.needs_room()) return {};
+  if (!converts && !m.needs_buffer() && !v.needs_buffer() && !max_v.needs_buffer()) return {};
   const Size chunk = std::min(kChunk, gradient.size);
   float* first = scratch().floats(4 * chunk);
   return {first, first + chunk, first + 2 * chunk, first + 3 * chunk};

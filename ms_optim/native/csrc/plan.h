@@ -56,10 +56,10 @@ struct Entry {
   std::vector<Matrix> matrices;
 
   // Four chunks of this thread's scratch, or none if everything is float32 in memory.
-  struct Room {
+  struct Buffers {
     float *gradient, *m, *v, *max_v;
   };
-  Room room() const;
+  Buffers buffers() const;
 };
 
 struct Plan {
@@ -71,7 +71,7 @@ struct Plan {
   std::vector<Entry> entries;
 };
 
-// The words are the first argument.
+// The encoded plan is the first argument.
 Plan read_plan(const Arguments& arguments);
 Iteration read_iteration(const Arguments& arguments);
 

@@ -22,19 +22,19 @@ struct Job {
   std::exception_ptr error = nullptr;
 };
 
-struct Seat {
+struct ThreadMemory {
   Buffer workspace, scratch;
 };
 
-thread_local Seat* seat = nullptr;
+thread_local ThreadMemory* own_memory = nullptr;
 thread_local int depth = 0;
 
 class Pool {
  public:
-  explicit Pool(int threads) : seats(threads) {
+  explicit Pool(int threads) : memories(threads) {
     try {
       for (int index = 1; index < threads; ++index) {
-        workers_.emplace_back([this, index] { serve(seats[index]); });
+        workers_.emplace_back([this, index] { serve(memories[index]); });
       }
     } catch (const std::system_error&) {
       // At the limit of threads, those that did start do all the tasks.
@@ -64,13 +64,13 @@ class Pool {
     }
   }
 
-  std::vector<Seat> seats;
+  std::vector<ThreadMemory> memories;
 
  private:
-  void serve(Seat& own) {
+  void serve(ThreadMemory& memory) {
     pthread_setname_np(pthread_self(), "ms_optim");
     const FloatMode mode;
-    seat = &own;
+    own_memory = &memory;
     std::unique_lock lock(mutex_);
     while (!stopping_) {
       if (!help(lock)) changed_.wait(lock);
@@ -149,7 +149,7 @@ float* Buffer::floats(Size count) {
 Call::Call() : turn_(process().turn) {
   auto& pool = process().pool;
   if (!pool) pool = std::make_unique<Pool>(threads);
-  seat = &pool->seats[0];
+  own_memory = &pool->memories[0];
 }
 
 void parallel_for(Size count, const std::function<void(Size)>& task) {
@@ -169,8 +169,8 @@ double parallel_sum(Size count, const std::function<double(Size)>& task) {
   return std::accumulate(parts.begin(), parts.end(), 0.0);
 }
 
-Buffer& workspace() { return seat->workspace; }
-Buffer& scratch() { return seat->scratch; }
+Buffer& workspace() { return own_memory->workspace; }
+Buffer& scratch() { return own_memory->scratch; }
 
 int thread_count() { return threads; }
 
@@ -182,14 +182,14 @@ void set_thread_count(int count) {
 
 Size largest_workspace() {
   Size largest = 0;
-  for (const Seat& each : process().pool->seats) {
+  for (const ThreadMemory& each : process().pool->memories) {
     largest = std::max(largest, each.workspace.bytes() + each.scratch.bytes());
   }
   return largest;
 }
 
 void release_workspaces() {
-  for (Seat& each : process().pool->seats) each = Seat();
+  for (ThreadMemory& each : process().pool->memories) each = ThreadMemory();
 }
 
 }  // namespace mso

@@ -44,7 +44,7 @@ Size share_of(Size total, Size depth) {
 }
 
 void compute(std::vector<Patch>& patches, Size depth, float scale, Operand a, Operand b, float* out,
-             Size stride, const std::function<void(Patch)>& finish) {
+             Size stride, const std::function<void(Patch)>& epilogue) {
   Size total = 0;
   for (Patch patch : patches) total += area(patch) * depth;
   count_work(2 * total);
@@ -52,7 +52,7 @@ void compute(std::vector<Patch>& patches, Size depth, float scale, Operand a, Op
     const auto [rows, columns] = patches[index];
     gemm(rows.size(), columns.size(), depth, scale, a.from_row(rows.begin),
          b.from_column(columns.begin), out + rows.begin * stride + columns.begin, stride);
-    finish(patches[index]);
+    epilogue(patches[index]);
   };
   if (total <= kSmallestTask) {
     for (std::size_t index = 0; index < patches.size(); ++index) one(index);
@@ -71,20 +71,20 @@ Part part_of(Patch patch, Size stride, bool symmetric) {
 
 // out = scale · a · b
 void multiply(Shape shape, Size depth, float scale, Operand a, Operand b, float* out,
-              const Finish& finish) {
+              const Epilogue& epilogue) {
   std::vector<Patch> patches;
   cut_rectangle({{0, shape.rows}, {0, shape.columns}}, share_of(shape.size(), depth), patches);
   compute(patches, depth, scale, a, b, out, shape.columns,
-          [&](Patch patch) { finish(part_of(patch, shape.columns, false)); });
+          [&](Patch patch) { epilogue(part_of(patch, shape.columns, false)); });
 }
 
 void multiply_symmetric(Size size, Size depth, float scale, Operand a, Operand b, float* out,
-                        const Finish& finish) {
+                        const Epilogue& epilogue) {
   std::vector<Patch> patches;
   cut_triangle({0, size}, share_of(size * size / 2, depth), patches);
   compute(patches, depth, scale, a, b, out, size, [&](Patch patch) {
     const Part part = part_of(patch, size, true);
-    finish(part);
+    epilogue(part);
     if (part.on_diagonal) return;
     transpose(out + part.offset, size, part.rows, part.columns,
               out + patch.columns.begin * size + patch.rows.begin, size);
@@ -93,32 +93,33 @@ void multiply_symmetric(Size size, Size depth, float scale, Operand a, Operand b
 
 }  // namespace
 
-void BlasProducts::gram(const float* x, float scale, float* out, const Finish& finish) const {
+void BlasProducts::gram(const float* x, float scale, float* out, const Epilogue& epilogue) const {
   const Operand wide{x, shape_.columns, shape_.tall()};
-  multiply_symmetric(n_, shape_.longer(), scale, wide, wide.t(), out, finish);
+  multiply_symmetric(n_, shape_.longer(), scale, wide, wide.t(), out, epilogue);
 }
 
 void BlasProducts::symmetric(const float* a, const float* b, float* out,
-                             const Finish& finish) const {
-  multiply_symmetric(n_, n_, 1, {a, n_}, {b, n_}, out, finish);
+                             const Epilogue& epilogue) const {
+  multiply_symmetric(n_, n_, 1, {a, n_}, {b, n_}, out, epilogue);
 }
 
-void BlasProducts::general(const float* a, const float* b, float* out, const Finish& finish) const {
-  multiply({n_, n_}, n_, 1, {a, n_}, {b, n_}, out, finish);
+void BlasProducts::general(const float* a, const float* b, float* out,
+                           const Epilogue& epilogue) const {
+  multiply({n_, n_}, n_, 1, {a, n_}, {b, n_}, out, epilogue);
 }
 
 void BlasProducts::transform(const float* q, const float* x, float scale, float* out,
-                             const Finish& finish) const {
+                             const Epilogue& epilogue) const {
   // Q is symmetric, and the BLAS is quickest with no operand transposed.
-  transform(Operand{q, n_, shape_.tall()}, x, scale, out, finish);
+  transform(Operand{q, n_, shape_.tall()}, x, scale, out, epilogue);
 }
 
 // A tall X stays as it lies, and the product is X · Qᵀ.
 void BlasProducts::transform(Operand q, const float* x, float scale, float* out,
-                             const Finish& finish) const {
+                             const Epilogue& epilogue) const {
   const Operand matrix{x, shape_.columns};
   const bool tall = shape_.tall();
-  multiply(shape_, n_, scale, tall ? matrix : q, tall ? q.t() : matrix, out, finish);
+  multiply(shape_, n_, scale, tall ? matrix : q, tall ? q.t() : matrix, out, epilogue);
 }
 
 }  // namespace mso

@@ -16,15 +16,17 @@ class BlasProducts final : public Products {
   Size small() const override { return n_ * n_; }
   void pack(float*&, float*&) const override {}
   void unpack(float*&, float*&) const override {}
-  void for_parts(const Finish& visit) const override { visit({0, n_, n_, n_, true}); }
-  void gram(const float* x, float scale, float* out, const Finish& finish) const override;
-  void symmetric(const float* a, const float* b, float* out, const Finish& finish) const override;
+  void for_parts(const Epilogue& visit) const override { visit({0, n_, n_, n_, true}); }
+  void gram(const float* x, float scale, float* out, const Epilogue& epilogue) const override;
+  void symmetric(const float* a, const float* b, float* out,
+                 const Epilogue& epilogue) const override;
   void transform(const float* q, const float* x, float scale, float* out,
-                 const Finish& finish) const override;
+                 const Epilogue& epilogue) const override;
 
   // As `symmetric` and `transform`, where rounding has made a small matrix unsymmetric.
-  void general(const float* a, const float* b, float* out, const Finish& finish) const;
-  void transform(Operand q, const float* x, float scale, float* out, const Finish& finish) const;
+  void general(const float* a, const float* b, float* out, const Epilogue& epilogue) const;
+  void transform(Operand q, const float* x, float scale, float* out,
+                 const Epilogue& epilogue) const;
 
  private:
   Shape shape_;

@@ -26,11 +26,11 @@ double now() {
   return std::chrono::duration<double>(time).count();
 }
 
-// The words are the file's descriptor and the block's number.
-const Size* words_of(const Arguments& arguments) {
-  const Tensor words = arguments.of_type(0, Type::kInt64, "the words are not int64");
-  require(words.size == 2, "there are not two words");
-  return static_cast<const Size*>(words.data);
+// The header holds the file's descriptor and the block's number.
+const Size* header_of(const Arguments& arguments) {
+  const Tensor header = arguments.of_type(0, Type::kInt64, "the header is not int64");
+  require(header.size == 2, "the header is not two numbers");
+  return static_cast<const Size*>(header.data);
 }
 
 Size bytes_of(const Tensor& tensor) {
@@ -52,20 +52,20 @@ void move_all(File file, Slot& slot, const Tensor& tensor, const Move& move) {
 }  // namespace
 
 void swap_out(const Arguments& arguments) {
-  const Size* words = words_of(arguments);
+  const Size* header = header_of(arguments);
   const Tensor tensor = arguments[1];
   const Tensor token = arguments.of_type(2, Type::kFloat32, "the token is not float32");
   require(token.size == 1, "the token is not one number");
-  auto& used = slots[words[0]];
+  auto& used = slots[header[0]];
   const Size offset =
       used.empty() ? 0 : ceil_div(used.back().offset + used.back().size, kPage) * kPage;
-  used.push_back({words[1], offset, bytes_of(tensor), now()});
-  move_all({static_cast<int>(words[0])}, used.back(), tensor, std::mem_fn(&File::write));
+  used.push_back({header[1], offset, bytes_of(tensor), now()});
+  move_all({static_cast<int>(header[0])}, used.back(), tensor, std::mem_fn(&File::write));
   *token.floats() = used.size() - 1;
 }
 
 void swap_in(const Arguments& arguments) {
-  const File file{static_cast<int>(words_of(arguments)[0])};
+  const File file{static_cast<int>(header_of(arguments)[0])};
   const Tensor token = arguments.of_type(1, Type::kFloat32, "the token is not float32");
   auto& used = slots[file.descriptor];
   require(token.size == 1 && *token.floats() >= 0 && *token.floats() < used.size(), "no such slot");

@@ -54,11 +54,11 @@ Tensor Arguments::of_type(Size index, Type type, const char* complaint) const {
   return tensor;
 }
 
-const float* read_floats(const Tensor& tensor, Size offset, Size count, float* room) {
+const float* read_floats(const Tensor& tensor, Size offset, Size count, float* buffer) {
   if (tensor.type == Type::kFloat32) return tensor.floats() + offset;
   for_halves(tensor, offset, count,
-             [=](auto format, auto half, Size i) { room[i] = format.widen(half); });
-  return room;
+             [=](auto format, auto half, Size i) { buffer[i] = format.widen(half); });
+  return buffer;
 }
 
 float* Weight::open(Size offset, Size count) const {
@@ -75,20 +75,20 @@ void Weight::close(Size offset, Size count) const {
   if (master) write_halves(values, offset, count, master + offset);
 }
 
-float* Moment::open(Size offset, Size count, float* room) const {
-  if (!in_file()) return const_cast<float*>(read_floats(values, offset, count, room));
+float* Moment::open(Size offset, Size count, float* buffer) const {
+  if (!in_file()) return const_cast<float*>(read_floats(values, offset, count, buffer));
   const Size width = width_of(values.type), first = start + offset * width;
   // On entering a stretch, ask for the next, which the disk then reads during the arithmetic.
   const Size edge = ceil_div(first, kReadAhead) * kReadAhead;
   if (edge < first + count * width) file.fetch_ahead(edge + kReadAhead, kReadAhead);
   if (values.type == Type::kFloat32) {
-    file.read(first, count * width, room);
+    file.read(first, count * width, buffer);
   } else {
     std::uint16_t halves[kChunk];
     file.read(first, count * width, halves);
-    read_floats({halves, values.type}, 0, count, room);
+    read_floats({halves, values.type}, 0, count, buffer);
   }
-  return room;
+  return buffer;
 }
 
 void Moment::close(Size offset, Size count, const float* floats) const {

@@ -40,8 +40,8 @@ struct Arguments {
   Tensor of_type(Size index, Type type, const char* complaint) const;
 };
 
-// Returns `count` elements from `offset` on, converted into `room` if they are not float32.
-const float* read_floats(const Tensor& tensor, Size offset, Size count, float* room);
+// Returns `count` elements from `offset` on, converted into `buffer` if they are not float32.
+const float* read_floats(const Tensor& tensor, Size offset, Size count, float* buffer);
 
 // A parameter. One of half precision is updated through its float32 master.
 struct Weight {
@@ -60,8 +60,8 @@ struct Moment {
   Size start = -1;  // in the file, in bytes
 
   bool in_file() const { return start >= 0; }
-  bool needs_room() const { return in_file() || (values.data && values.type != Type::kFloat32); }
-  float* open(Size offset, Size count, float* room) const;
+  bool needs_buffer() const { return in_file() || (values.data && values.type != Type::kFloat32); }
+  float* open(Size offset, Size count, float* buffer) const;
   void close(Size offset, Size count, const float* floats) const;
 };
 

@@ -41,10 +41,10 @@ struct Symmetric {
   float* diagonal = nullptr;
 };
 
-// Calls finish(i, j, sums) on the blocks of a patch of left · right, or on those with j <= i.
-template <class Finish>
+// Calls epilogue(i, j, sums) on the blocks of a patch of left · right, or on those with j <= i.
+template <class Epilogue>
 MSO_BF16 void multiply_patch(Panels left, Panels right, Patch patch, bool lower,
-                             const Finish& finish) {
+                             const Epilogue& epilogue) {
   std::optional<Tiles> tiles;
   if (current_isa() == Isa::kAmx) tiles.emplace();
   const auto [rows, columns] = patch;
@@ -65,7 +65,7 @@ MSO_BF16 void multiply_patch(Panels left, Panels right, Patch patch, bool lower,
           multiply_with_avx512(&left(i, k.begin), &right(j, k.begin), k.size(), pass > 0, sums);
         }
         products += k.size();
-        if (k.end == left.depth) finish(i, j, sums);
+        if (k.end == left.depth) epilogue(i, j, sums);
       }
     }
   }
@@ -175,13 +175,14 @@ class Tiled final : public Operands {
     if (out.right.blocks) flip(out.left(i, j), out.right(i, j));
   }
 
-  template <class Finish>
-  void lower_half(Panels left, Panels right, const Finish& finish) const {
+  template <class Epilogue>
+  void lower_half(Panels left, Panels right, const Epilogue& epilogue) const {
     const Size groups = ceil_div(n_, kGroup);
     share(groups * groups, [&](Size index) {
       const Patch patch{nth_range(groups - 1 - index / groups, kGroup, n_),
                         nth_range(index % groups, kGroup, n_)};
-      if (patch.columns.begin <= patch.rows.begin) multiply_patch(left, right, patch, true, finish);
+      if (patch.columns.begin <= patch.rows.begin)
+        multiply_patch(left, right, patch, true, epilogue);
     });
   }
 
@@ -223,7 +224,7 @@ class Tiled final : public Operands {
 
   // X <- scale · Q · X on a strip of columns. The last result is not rounded.
   MSO_BF16 void transform(const Symmetric& q, float scale, Range strip, bool last) const {
-    const auto finish = [&](Size i, Size j, Sums& sums) MSO_BF16 {
+    const auto epilogue = [&](Size i, Size j, Sums& sums) MSO_BF16 {
       Block& block = x_(i, j);
       for (int row = 0; row < kSide; ++row) {
         const __m512 diagonal = _mm512_set1_ps(q.diagonal[i * kSide + row]);
@@ -238,7 +239,7 @@ class Tiled final : public Operands {
       flip(block, transposed_(i, j));
     };
     for (Size group = 0; group * kGroup < n_; ++group) {
-      multiply_patch(q.left, columns_, {nth_range(group, kGroup, n_), strip}, false, finish);
+      multiply_patch(q.left, columns_, {nth_range(group, kGroup, n_), strip}, false, epilogue);
     }
     for (Size j = strip.begin; j < strip.end && !last; ++j) {
       for (Size i = 0; i < n_; ++i) left_to_right(x_(i, j), columns_(j, i));
