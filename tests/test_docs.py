@@ -28,6 +28,8 @@ def test_a_pages_python_runs(page, tmp_path, monkeypatch, library):
     script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
     if page == "sharding.md":
         msrun(script, 2, tmp_path)
+    elif page == "simulation.md":
+        run_python(script, tmp_path)
     elif page == "mindformers.md":
         if not find_spec("mindformers"):
             pytest.skip("needs the mindformers extra")

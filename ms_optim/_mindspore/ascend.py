@@ -3,6 +3,8 @@
 All of this changes the process for good, so only the simulation's own child processes call it.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mindspore as ms
@@ -52,16 +54,22 @@ def pretend(rank: int, world: int) -> dict[str, tuple[int, ...]]:
     return hccl.groups
 
 
+@contextmanager
+def targeted() -> Iterator[None]:
+    """Make Ascend the real target. The compiler then works for it, and any eager operator fails."""
+    devices = _needed("mindspore._c_expression:DeviceManagerConf").get_instance()
+    devices.set_device("Ascend", 0, False)
+    try:
+        yield
+    finally:
+        devices.set_device("CPU", 0, False)
+
+
 def export(cell: Any, *inputs: Any) -> bytes:
     """Compile and partition `cell` for an Ascend, and return this rank's program as MindIR."""
-    devices = _needed("mindspore._c_expression:DeviceManagerConf").get_instance()
     executor = _needed(
         "mindspore.graph.api:_cell_graph_executor", "mindspore.common.api:_cell_graph_executor"
     )
-    devices.set_device("Ascend", 0, False)
-    try:
-        # A phase whose name starts with "export" stops before any back end starts.
+    with targeted():  # a phase whose name starts with "export" stops before any back end starts
         phase = executor.compile(cell, *inputs, phase="export.simulation")[0]
-    finally:
-        devices.set_device("CPU", 0, False)
     return executor._get_func_graph_proto(cell, phase, "mind_ir")

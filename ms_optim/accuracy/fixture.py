@@ -72,7 +72,9 @@ def run_adamw(
     num_steps: int, layers: Sequence[tuple[float, float]], options: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Train with each layer's (rate, decay) and AdamW's other keyword `options`."""
-    rules = []
+    # MindFormers takes 1 − β from a float32 β.
+    betas = tuple(float(np.float32(beta)) for beta in options.get("betas", (0.9, 0.999)))
+    options, rules = {**options, "betas": betas}, []
     for index, weight in enumerate(INITIAL_WEIGHTS.values()):
         rate, decay = layers[index // 2]
         rules.append(reference.AdamW(weight, learning_rate=rate, weight_decay=decay, **options))

@@ -9,6 +9,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 import ms_optim
 from ms_optim.accuracy import fixture
+from ms_optim.integrations.mindformers import AdamW
 
 
 class FixtureNetwork(nn.Cell):
@@ -87,13 +88,13 @@ def run_muon(num_steps: int, options: Mapping[str, Any]) -> dict[str, Any]:
 def run_adamw(
     num_steps: int, layers: Sequence[tuple[float, float]], options: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Train with each layer's (rate, decay) and AdamW's other keyword `options`."""
+    """Train with each layer's (rate, decay) and other keyword `options` of the registry's AdamW."""
     network = FixtureNetwork()
     groups = [
         {"params": layer.trainable_params(), "lr": rate, "weight_decay": decay}
         for layer, (rate, decay) in zip((network.fc1, network.fc2), layers)
     ]
-    adamw = ms_optim.AdamW(groups, **options)
+    adamw = AdamW(groups, **options)
     return {
         "losses": _train(network, adamw, num_steps),
         **{f"exp_avg_{index}": m.asnumpy() for index, m in enumerate(adamw.exp_avg)},

@@ -65,7 +65,7 @@ def keys_and_schedules():
 
 def carry(source, target):
     ms.save_checkpoint(source, "state.ckpt")
-    return ms.load_param_into_net(target, ms.load_checkpoint("state.ckpt"))
+    return ms.load_param_into_net(target, ms.load_checkpoint("state.ckpt"), strict_load=True)
 
 
 def adamw_state_goes_both_ways():
@@ -106,7 +106,7 @@ def fused_adamw_state_continues():
         assert error(array(mine.parameters[0]), expected, start) < 1e-4
 
 
-def deepseek():
+def deepseek(dtype="float32"):
     from mindformers.models.deepseek3.configuration_deepseek_v3 import DeepseekV3Config
     from mindformers.models.deepseek3.modeling_deepseek_v3_train import (
         TrainingDeepseekV3ForCausalLM,
@@ -134,7 +134,7 @@ def deepseek():
         topk_group=1,
         track_max_attention_logit=True,
         mla_qkv_concat=False,
-        params_dtype="float32",
+        params_dtype=dtype,
         moe_grouped_gemm=True,
         use_flash_attention=True,
     )
@@ -143,7 +143,7 @@ def deepseek():
         if "max_logits_val" in param.name:
             param.set_data(Tensor(LOGITS))
         elif param.requires_grad:
-            param.set_data(Tensor(normal(param.shape, index) / 50))
+            param.set_data(Tensor(normal(param.shape, index) / 50).astype(param.dtype))
     return model
 
 
@@ -194,12 +194,12 @@ def deepseek_matches_the_oracle(backend):
         assert error(array(param), expected, start) < 1e-3, param.name
 
 
-def muon_state_goes_both_ways():
+def muon_state_goes_both_ways(dtype):
     from unittest import mock
 
     from mindformers.core.optim import muon
 
-    model = deepseek()
+    model = deepseek(dtype)
     params = model.trainable_params()
     # Its Muon can be built on one CPU only without groups, and cannot step there.
     with (
@@ -209,11 +209,13 @@ def muon_state_goes_both_ways():
         theirs = muon.Muon(params, model=model)
     mine = build_optim({"type": "Muon"}, default_args={"params": params, "model": model})
     index = mine.use_muon.index(True)
-    theirs.muon_m[index].set_data(Tensor(normal(params[index].shape, 5)))
-    assert carry(theirs, mine)[0] == []
-    grads = gradients(params, 0)
+    saved = Tensor(normal(params[index].shape, 5)).astype(getattr(ms, dtype))
+    theirs.muon_m[index].set_data(saved)
+    assert all(name.startswith("master.") for name in carry(theirs, mine)[0])
+    start, grads = array(params[index]), gradients(params, 0)
     mine(tensors(grads))
-    expected = 0.95 * normal(params[index].shape, 5) + grads[index]
+    assert 0 < error(array(params[index]), start) < 0.5, "the weights stand in for their masters"
+    expected = array(Tensor(0.95 * array(saved) + grads[index]).astype(saved.dtype))
     assert {p.name for p in model.get_parameters()} >= set(carry(mine, theirs)[0])
     np.testing.assert_allclose(array(theirs.muon_m[index]), expected, atol=1e-6)
     assert int(theirs.global_step[0]) == 1
@@ -228,4 +230,5 @@ if __name__ == "__main__":
     fused_adamw_state_continues()
     for name in sys.argv[1:]:
         deepseek_matches_the_oracle(name)
-    muon_state_goes_both_ways()
+    for dtype in ("float32", "bfloat16"):
+        muon_state_goes_both_ways(dtype)

@@ -1,17 +1,22 @@
 """Loading optimizer state that any of MindFormers' optimizers saved."""
 
 import os
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor
 
-from ..engine.optimizer import Optimizer
-from ..optimizers.adamw import FUSED_PREFIXES
-from ..tensors import overwrite, widen
+from ...engine.optimizer import Optimizer
+from ...optimizers.adamw import FUSED_PREFIXES
+from ...tensors import cast, overwrite, widen
 
-_OTHER_PREFIX = {**FUSED_PREFIXES, **{fused: plain for plain, fused in FUSED_PREFIXES.items()}}
+_OTHER_PREFIX = {
+    **FUSED_PREFIXES,
+    **{fused: plain for plain, fused in FUSED_PREFIXES.items()},
+    "master": "main_param",  # as MindFormers 2.x names them
+}
 
 
 def load_state(optimizer: Optimizer, state: Any) -> None:
@@ -36,7 +41,7 @@ def load_state(optimizer: Optimizer, state: Any) -> None:
         prefix, _, rest = target.name.partition(".")
         names = target.name, f"{_OTHER_PREFIX.get(prefix, prefix)}.{rest}"
         name = next((name for name in names if name in state), None)
-        if name is None and prefix == "master":  # MindFormers has none; the weights stand in
+        if name is None and prefix == "master":  # MindFormers 1.9 has none; the weights stand in
             continue
         if name is None:
             what = "NorMuon's state " if prefix == "neuron_v" else ""
@@ -49,6 +54,34 @@ def load_state(optimizer: Optimizer, state: Any) -> None:
         raise ValueError("the saved state lacks global_step, as one number")
     updates = int(state["global_step"].asnumpy().item()) + fused
     for target, saved in found:
-        overwrite(target, Tensor(widen(saved).asnumpy().copy()))
+        overwrite(target, cast(target.dtype, Tensor(widen(saved).asnumpy().copy())))
     overwrite(optimizer.global_step, Tensor([updates + optimizer.first_step], ms.int32))
     optimizer.state_was_replaced()
+
+
+class MasterReloading:
+    """The two calls that MindFormers 2.x makes around the load of a checkpoint."""
+
+    parameters: Any
+    state_slots: Any
+    _snapshot: Mapping[str, int | None] | None = None
+
+    def save_main_params_snapshot(self) -> None:
+        """Before a load: note the float32 masters, to tell afterwards which of them it brought."""
+        self._snapshot = {master.name: _checksum(master) for master, _ in self._with_masters()}
+
+    def reload_main_params_from_model(self) -> None:
+        """After a load: set each master that it did not bring from its weight."""
+        snapshot, self._snapshot = self._snapshot, None
+        for master, weight in self._with_masters():
+            if snapshot is None or snapshot[master.name] == _checksum(master):
+                overwrite(master, widen(weight.init_data() if weight.has_init else weight))
+
+    def _with_masters(self) -> list[tuple[Tensor, Tensor]]:
+        weights = {f"master.{weight.name}": weight for weight in self.parameters}
+        slots = (slot.parameter for slot in self.state_slots())
+        return [(slot, weights[slot.name]) for slot in slots if slot.name in weights]
+
+
+def _checksum(master: Tensor) -> int | None:
+    return None if master.has_init else zlib.crc32(master.asnumpy().tobytes())

@@ -1,0 +1,116 @@
+"""The jobs of `bench-cluster`, and their counts with our Muon and with MindFormers'."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from ms_optim import __version__, files
+from ms_optim.integrations.mindformers.config import Config, for_mindformers
+from ms_optim.integrations.mindformers.report import cost_table
+
+_RANKS = 8
+_MAX_CACHE_BYTES = 1 << 24
+_DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "architectures": "DeepseekV3ForCausalLM",
+    "seq_length": 256,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "multi_latent_attention": True,
+    "mla_qkv_concat": False,
+    "qk_layernorm": True,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 0,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_grouped_gemm": True,
+    "gated_linear_unit": True,
+    "add_bias_linear": False,
+    "use_flash_attention": True,
+    "hidden_dropout": 0.0,
+    "params_dtype": "float32",
+    "compute_dtype": "bfloat16",
+}
+
+
+def deepseek(layers: int, width: int, experts: int, vocabulary: int) -> Config:
+    """A `model_config` with DeepSeek-V3's heads and latent ranks, and MLPs in proportion."""
+    return _DEEPSEEK | {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "vocab_size": vocabulary,
+        "intermediate_size": 11 * width // 4,
+        "moe_intermediate_size": 11 * width // 16,
+        "num_attention_heads": max(width // 128, 1),
+        "n_routed_experts": experts,
+    }
+
+
+def job(model: Config, dp: int, tp: int, ep: int, op: int) -> Config:
+    """The config that trains `model` with Muon's defaults, on dp × tp devices."""
+    return {
+        "run_mode": "train",
+        "use_legacy": False,
+        "use_parallel": True,
+        "trainer": {"type": "CausalLanguageModelingTrainer"},
+        "model": {"model_config": dict(model)},
+        "optimizer": {"type": "Muon", "weight_decay": 0.1},
+        "lr_schedule": {"type": "ConstantWarmUpLR", "learning_rate": 0.02, "warmup_steps": 0},
+        "train_dataset": {
+            "data_loader": {"type": "BlendedMegatronDatasetDataLoader", "config": {}}
+        },
+        "train_dataset_task": {"type": "CausalLanguageModelDataset"},
+        "runner_config": {"batch_size": 1},
+        "context": {"max_call_depth": 10000},
+        "parallel_config": {
+            "data_parallel": dp,
+            "model_parallel": tp,
+            "expert_parallel": ep,
+            "use_seq_parallel": tp > 1,
+        },
+        "parallel": {
+            "parallel_mode": 1,
+            "enable_alltoall": True,
+            "enable_parallel_optimizer": op > 1,
+            "parallel_optimizer_config": {"optimizer_weight_shard_size": op},
+        },
+    }
+
+
+def some_ranks(world: int) -> list[int]:
+    """All ranks of a small world, and of a large one a spread that covers each place in a group."""
+    if world <= _RANKS:
+        return list(range(world))
+    return sorted({(n * (world // _RANKS) // _RANKS * _RANKS + n) % world for n in range(_RANKS)})
+
+
+def compare(config: Config, ranks: Sequence[int], jobs: int, cache: str | None) -> dict[str, Any]:
+    """Each count's maximum over our `ranks`, and MindFormers', whose ranks all do the same."""
+    from ms_optim.integrations.mindformers.comparison import compile_job
+    from ms_optim.simulation import cost
+
+    known = {}
+    if cache and files.expanded(cache).exists():
+        known = json.loads(files.read_text(cache, "the cache", _MAX_CACHE_BYTES))
+    versions = __version__, version("mindspore"), version("mindformers")
+    key = json.dumps([versions, for_mindformers(config)], sort_keys=True)
+    if key not in known:
+        known[key] = asdict(cost(compile_job(config, [0], ours=False, update_only=True)[0]))
+        if cache:
+            files.write_text(cache, json.dumps(known))
+    programs = compile_job(config, ranks, update_only=True, jobs=jobs)
+    by_rank = {program.rank: asdict(cost(program)) for program in programs}
+    ours = {name: max(counts[name] for counts in by_rank.values()) for name in known[key]}
+    return {"ours": ours, "mindformers": known[key], "ours by rank": by_rank}
+
+
+def report(result: dict[str, Any]) -> str:
+    """The table of one comparison."""
+    ranks = ", ".join(map(str, result["ours by rank"]))
+    return f"the most on ranks {ranks}\n{cost_table(result['ours'], result['mindformers'])}"

@@ -1,0 +1,74 @@
+"""Count the busiest rank's update on a simulated cluster, ours beside MindFormers' own Muon.
+
+The job is MindFormers' DeepSeek-V3 at real widths. The figures are counts from each rank's
+compiled program, not timings.
+"""
+
+import argparse
+import json
+
+from ms_optim import checks, files
+from ms_optim.benchmarks import cluster
+from ms_optim.integrations.mindformers import config as configs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--worlds", type=int, nargs="+", default=[8], help="numbers of devices")
+    parser.add_argument("--layers", type=int, nargs="+", default=[8], help="depths to compare")
+    parser.add_argument("--width", type=int, default=2048, help="the hidden size")
+    parser.add_argument("--experts", type=int, default=8, help="routed experts in a layer")
+    parser.add_argument(
+        "--vocabulary", type=int, default=32768, help="a large one's AdamW would hide Muon's peak"
+    )
+    parser.add_argument("--tp", type=int, default=4, help="the tensor-parallel size")
+    parser.add_argument("--ep", type=int, default=4, help="the expert-parallel size")
+    parser.add_argument("--op", type=int, default=2, help="the optimizer-parallel size")
+    parser.add_argument(
+        "--ranks", type=int, nargs="+", help="our ranks to compile (default: 8, evenly spread)"
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a key of the config, as optimizer.precision=bfloat16 (default: none)",
+    )
+    parser.add_argument("--jobs", type=int, default=1, help="ranks to compile at once")
+    parser.add_argument("--cache", help="a file that keeps MindFormers' counts between runs")
+    parser.add_argument("--json", help="write the results to this file")
+
+
+def run(args: argparse.Namespace) -> int:
+    configs.require_mindformers()
+    for name in ("width", "experts", "vocabulary", "tp", "ep", "op", "jobs"):
+        checks.integer(name, getattr(args, name))
+    for path in filter(None, (args.json, args.cache)):
+        files.check_output(path)
+    jobs = {(w, n): _config(args, w, n) for w in args.worlds for n in args.layers}
+    results = []
+    for (world, layers), config in jobs.items():
+        ranks = args.ranks or cluster.some_ranks(world)
+        result = cluster.compare(config, ranks, args.jobs, args.cache)
+        print(
+            f"\n{layers} layers of width {args.width} with {args.experts} experts, on {world} "
+            f"devices: DP {world // args.tp} × TP {args.tp}, EP {args.ep}, OP {args.op}\n"
+            f"{cluster.report(result)}",
+            flush=True,
+        )
+        results.append({"world": world, "layers": layers, **result})
+    if args.json:
+        files.write_text(args.json, json.dumps(results, indent=1))
+    return 0
+
+
+def _config(args: argparse.Namespace, world: int, layers: int) -> configs.Config:
+    if checks.integer("worlds", world) % args.tp:
+        raise ValueError(f"the TP size {args.tp} does not divide the world {world}")
+    model = cluster.deepseek(
+        checks.integer("layers", layers), args.width, args.experts, args.vocabulary
+    )
+    config = cluster.job(model, world // args.tp, args.tp, args.ep, args.op)
+    for assignment in args.set:
+        configs.override(config, assignment)
+    configs.check(config)
+    return config

@@ -1,0 +1,121 @@
+"""QK-clip for MindFormers' attention layers, on each rank's own rows.
+
+All layers share one reduction of their logits and one table of factors. A weight then costs a
+look-up and a product, and is never gathered or split.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import mindspore as ms
+import numpy as np
+from mindspore import ParameterTuple, Tensor, ops
+
+from ...model.attention import FULL, ROOT, UNCHANGED
+from ...parallel import ShardLayout, groups
+from ...parallel.local import LocalView
+from ...tuples import each
+from .layers import Heads
+
+
+@ms.jit_class
+class Clip:
+    """`clip(weights, threshold)` gives the clipped values of the parameters of `layouts`.
+
+    A head whose largest logit S is above the threshold has γ = threshold/S, and any other 1. The
+    gains of a norm that all heads share are scaled by the layer's least γ.
+
+    Args:
+        layouts: That of each parameter to scale, by name.
+        tp: Among how many ranks a layer's heads are divided.
+    """
+
+    def __init__(
+        self, layers: Sequence[Heads], layouts: Mapping[str, ShardLayout], tp: int
+    ) -> None:
+        self.logits = ParameterTuple(layer.logits for layer in layers)
+        self.has_gains = any(layer.gains for layer in layers)
+        heads = layers[0].logits.shape[0] // tp
+        of_logits = replace(ShardLayout.whole((len(layers) * heads,)), tp=tp)
+        self.reduce = self.gather = None
+        if len(of_logits.replicas) > 1:
+            self.reduce = ops.AllReduce(ops.ReduceOp.MAX, groups.group_name(of_logits.replicas))
+        if tp > 1 and (self.has_gains or not _heads_are_local(layers, layouts, heads)):
+            self.gather = ops.AllGather(groups.group_name(of_logits.group))
+        self.grid = (1 if self.gather is None else tp, len(layers), heads)
+        places = _places(layers, layouts, self.grid)
+        self.lookups = tuple(_lookup(places[name], layout) for name, layout in layouts.items())
+        self.logits_view = LocalView(["max_logits_val"], [of_logits])
+        self.weights_view = LocalView(list(layouts), list(layouts.values()))
+        self.by_layer = ops.Split(0, len(layers))
+        self.one = Tensor([1.0], ms.float32)
+
+    def __call__(self, weights: tuple[Tensor, ...], threshold: Tensor) -> tuple[Tensor, ...]:
+        # Ranks compile different graphs, so only a dependence keeps collectives in one order.
+        largest = ops.depend(ops.Concat()(self.logits), weights[-1].value())
+        if self.reduce is not None:
+            largest = self.reduce(largest)
+            # MindFormers' monitors read the maxima over all replicas.
+            largest = ops.depend(largest, each(_set, self.logits, self.by_layer(largest)))
+        table = self.table(self.logits_view.local(largest, (largest,))[0], threshold)
+        shards = self.weights_view.local(table, weights)
+        return self.weights_view.whole(
+            table, each(ops.partial(_scaled, table), shards, self.lookups)
+        )
+
+    def table(self, largest: Tensor, threshold: Tensor) -> Tensor:
+        """1, then √γ and γ for each place in the grid, then each layer's least γ."""
+        if self.gather is not None:
+            largest = self.gather(largest)
+        above = ops.logical_and(largest > threshold, ops.isfinite(largest))
+        gamma = ops.select(above, threshold / largest, ops.ones_like(largest))
+        parts: tuple[Tensor, ...] = (self.one, ops.sqrt(gamma), gamma)
+        if self.has_gains:
+            parts += (ops.ReduceMin()(gamma.reshape(self.grid), (0, 2)),)
+        return ops.Concat()(parts)
+
+
+def _set(target: Tensor, value: Tensor) -> Tensor:
+    return ops.assign(target, value)
+
+
+def _scaled(table: Tensor, weight: Tensor, lookup: Tensor) -> Tensor:
+    return weight * ops.gather(table, lookup, 0)
+
+
+def _heads_are_local(
+    layers: Sequence[Heads], layouts: Mapping[str, ShardLayout], heads: int
+) -> bool:
+    """Whether every rank records the logits of all the heads whose rows it scales."""
+    for layer in layers:
+        for name in layer.rows.keys() & layouts.keys():
+            rows, parts = layer.rows[name], layouts[name].tp
+            holder = np.arange(len(rows.heads)) * parts // len(rows.heads)
+            elsewhere = (rows.heads // heads != holder) & (rows.powers != UNCHANGED)
+            if parts == 1 or elsewhere.any():
+                return False
+    return True
+
+
+def _places(
+    layers: Sequence[Heads], layouts: Mapping[str, ShardLayout], grid: tuple[int, int, int]
+) -> dict[str, np.ndarray]:
+    """For each row of each whole parameter, where its factor is in the table."""
+    parts, count, heads = grid
+    total, places = math.prod(grid), {}
+    for index, layer in enumerate(layers):
+        for name, rows in layer.rows.items():
+            part, head = np.divmod(rows.heads, heads)
+            root = 1 + (part % parts * count + index) * heads + head
+            places[name] = np.select(
+                [rows.powers == ROOT, rows.powers == FULL], [root, root + total]
+            )
+        for name in layouts.keys() & layer.gains:
+            places[name] = np.full(layouts[name].whole_shape, 1 + 2 * total + index)
+    return places
+
+
+def _lookup(places: np.ndarray, layout: ShardLayout) -> Tensor:
+    column = (-1,) + (1,) * (len(layout.local_shape) - 1)
+    return Tensor(places[layout.slices[0]].astype(np.int32).reshape(column))

@@ -1,0 +1,55 @@
+"""Muon for MindFormers' models, by the YAML edit alone, on the simulated cluster."""
+
+import pytest
+
+from ms_optim.integrations.mindformers.comparison import compile_job
+from ms_optim.simulation import cost
+from tests.integrations.jobs import errors, needs_mindformers, small_job, two_updates
+from tests.support import error
+
+pytestmark = needs_mindformers
+
+EXACT = {"precision": "float32"}
+CONTIGUOUS = {"use_contiguous_weight_layout_attention": True}
+BLOCKS = {"use_interleaved_weight_layout_mlp": False}
+ONE = {"num_hidden_layers": 1}
+JOBS = {
+    "deepseek": small_job("deepseek_v3", 2, 2, 2, 2, EXACT),
+    "qwen3-moe": small_job("qwen3_moe", 2, 2, 2, 2, EXACT, **ONE),
+    "telechat3": small_job("telechat3", 2, 2, 1, 2, EXACT, **ONE),
+    "telechat3 in blocks": small_job("telechat3", 1, 2, 1, 1, EXACT, **ONE, **CONTIGUOUS, **BLOCKS),
+    "qwen3 per head": small_job("qwen3", 1, 2, 1, 1, EXACT | {"per_head": True}, **ONE),
+    "telechat3-moe per head, concatenated, with prediction": small_job(
+        *("telechat3_moe", 1, 2, 2, 1, EXACT | {"per_head": True}),
+        **ONE | BLOCKS | {"first_k_dense_replace": 0},
+        mla_qkv_concat=True,
+        num_nextn_predict_layers=1,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_every_ranks_shards_match_the_oracle(name):
+    config = JOBS[name]
+    programs = compile_job(config, update_only=True)
+    found = errors(config, programs)
+    assert {key: value for key, value in found.items() if not value < 1e-3} == {}
+    if name in ("deepseek", "qwen3-moe"):
+        # The stand-in for the forward pass must cut as the model does, and cost the same.
+        (real,) = compile_job(config, [3])
+        assert {k: real.layouts[k] for k in found} == {k: programs[3].layouts[k] for k in found}
+        assert cost(real).flops == cost(programs[3]).flops > 0
+        assert {(real.layouts[k].cuts, real.layouts[k].op) for k in found if "experts.w" in k} == {
+            ((2, 1), 2)
+        }
+
+
+def test_the_defaults_give_the_updates_of_mindformers_own_muon():
+    config = small_job("deepseek_v3", 2, 2, 2, 2)
+    # Its Muon takes every matrix for cut by OP, however small.
+    config["parallel"]["parallel_optimizer_config"]["parallel_optimizer_threshold"] = 0
+    ours, start, _, _ = two_updates(compile_job(config, update_only=True))
+    theirs, *_ = two_updates(compile_job(config, ours=False, update_only=True))
+    found = {name: error(ours.whole(name), theirs.whole(name), start[name]) for name in start}
+    print(found)
+    assert {key: value for key, value in found.items() if not value < 2**-7} == {}
