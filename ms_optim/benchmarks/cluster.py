@@ -90,24 +90,35 @@ def some_ranks(world: int) -> list[int]:
     return sorted({(n * (world // _RANKS) // _RANKS * _RANKS + n) % world for n in range(_RANKS)})
 
 
-def compare(config: Config, ranks: Sequence[int], jobs: int, cache: str | None) -> dict[str, Any]:
-    """Each count's maximum over our `ranks`, and MindFormers', whose ranks all do the same."""
-    from ms_optim.integrations.mindformers.comparison import compile_job
-    from ms_optim.simulation import cost
+def count_ours(config: Config, ranks: Sequence[int], jobs: int) -> dict[str, Any]:
+    """Each rank's counts, and each count's maximum."""
+    by_rank = _count(config, ranks, jobs=jobs)
+    most = {name: max(counts[name] for counts in by_rank.values()) for name in by_rank[ranks[0]]}
+    return {"ours": most, "ours by rank": by_rank}
 
+
+def count_theirs(config: Config, cache: str | None) -> dict[str, int]:
+    """The counts of MindFormers' Muon, whose ranks all do the same work."""
     known = {}
     if cache and files.expanded(cache).exists():
         known = json.loads(files.read_text(cache, "the cache", _MAX_CACHE_BYTES))
+    if not isinstance(known, dict):
+        raise ValueError(f"{cache} is not a cache of this benchmark")
     versions = __version__, version("mindspore"), version("mindformers")
     key = json.dumps([versions, for_mindformers(config)], sort_keys=True)
     if key not in known:
-        known[key] = asdict(cost(compile_job(config, [0], ours=False, update_only=True)[0]))
+        known[key] = _count(config, [0], ours=False)[0]
         if cache:
             files.write_text(cache, json.dumps(known))
-    programs = compile_job(config, ranks, update_only=True, jobs=jobs)
-    by_rank = {program.rank: asdict(cost(program)) for program in programs}
-    ours = {name: max(counts[name] for counts in by_rank.values()) for name in known[key]}
-    return {"ours": ours, "mindformers": known[key], "ours by rank": by_rank}
+    return known[key]
+
+
+def _count(config: Config, ranks: Sequence[int], **options: Any) -> dict[int, dict[str, int]]:
+    from ms_optim.integrations.mindformers.comparison import compile_job
+    from ms_optim.simulation import cost
+
+    programs = compile_job(config, ranks, update_only=True, **options)
+    return {program.rank: asdict(cost(program)) for program in programs}
 
 
 def report(result: dict[str, Any]) -> str:

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--jobs", type=int, default=1, help="ranks to compile at once")
     parser.add_argument("--cache", help="a file that keeps MindFormers' counts between runs")
+    parser.add_argument("--ours_only", action="store_true", help="skip MindFormers' Muon")
     parser.add_argument("--json", help="write the results to this file")
 
 
@@ -48,7 +49,8 @@ def run(args: argparse.Namespace) -> int:
     results = []
     for (world, layers), config in jobs.items():
         ranks = args.ranks or cluster.some_ranks(world)
-        result = cluster.compare(config, ranks, args.jobs, args.cache)
+        result = cluster.count_ours(config, ranks, args.jobs)
+        result["mindformers"] = None if args.ours_only else cluster.count_theirs(config, args.cache)
         print(
             f"\n{layers} layers of width {args.width} with {args.experts} experts, on {world} "
             f"devices: DP {world // args.tp} × TP {args.tp}, EP {args.ep}, OP {args.op}\n"
