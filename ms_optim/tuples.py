@@ -25,6 +25,11 @@ def pick(values: tuple[Any, ...], indices: tuple[int, ...]) -> tuple[Any, ...]:
     return each(ops.partial(item, values), indices)
 
 
+def column(pairs: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+    """The value at `index` of each of these tuples."""
+    return each(item, pairs, (index,) * len(pairs))
+
+
 @ops.constexpr(reuse_result=False)
 def _is_consecutive(indices: tuple[int, ...]) -> bool:
     return indices[0] >= 0 and indices == tuple(range(indices[0], indices[0] + len(indices)))

@@ -29,13 +29,16 @@ def trace(function: Callable[[Tensor], Any]) -> Any:
         "mindspore.common.api:_cell_graph_executor",
         without="trying a model's split starts the device's compiler",
     )
-    mode = ms.get_auto_parallel_context("parallel_mode")
-    ms.set_auto_parallel_context(parallel_mode="stand_alone")  # there is nothing to partition
+    alone: dict[str, Any] = {"parallel_mode": "stand_alone"}  # there is nothing to partition
+    if ms.get_auto_parallel_context("full_batch"):
+        alone["full_batch"] = False
+    before = {key: ms.get_auto_parallel_context(key) for key in alone}
+    ms.set_auto_parallel_context(**alone)
     try:
         if executor is None:
             cell.compile(x)
         else:
             executor.compile(cell, x, phase="export.trace")  # this stops before any back end
     finally:
-        ms.set_auto_parallel_context(parallel_mode=mode)
+        ms.set_auto_parallel_context(**before)
     return found[0]

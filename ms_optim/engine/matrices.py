@@ -139,7 +139,6 @@ class Round:
                 self.exchange = Exchange(part.layouts, owners[self.own], part.returned)
                 owned = [part.entries[position] for position in self.exchange.owned]
         self.transform: Any = Transform(owned) if owned else None
-        self.no_rows = (None,) * len(owned)
         entries = [entry for part in parts for entry in part.entries]
         shared = len(parts[0].layouts[0].ranks) > 1
         self.rows: Any = RowState(entries, owned, state, shared) if entries[0].row_slot else None
@@ -156,7 +155,7 @@ class Round:
                 updates, zero = self.exchange.gather(updates, zero)
             if self.transform is not None:
                 if self.rows is None:
-                    updates = self.transform(updates, self.no_rows)[0]
+                    updates = self.transform(updates, ())[0]
                 else:
                     updates, rows = self.transform(updates, self.rows.read())
                 updates = each(ops.partial(cast, part.returned), updates)

@@ -7,7 +7,7 @@ from mindspore import ParameterTuple, Tensor, ops
 
 from ..parallel import on_cpu
 from ..tensors import widen
-from ..tuples import each, item, pick
+from ..tuples import column, each, pick
 from .subset import write
 
 
@@ -32,10 +32,7 @@ class QKClip:
         pairs = tuple(self.scaling(*arguments))
         if not pairs:
             return ()
-        indices, clipped = (
-            each(item, pairs, (0,) * len(pairs)),
-            each(item, pairs, (1,) * len(pairs)),
-        )
+        indices, clipped = column(pairs, 0), column(pairs, 1)
         targets = (pick(self.mastered, indices), pick(self.weights, indices))
         masters = pick(self.masters, indices)
         return each(ops.partial(write, self.on_cpu), *targets, masters, each(widen, clipped))

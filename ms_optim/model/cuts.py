@@ -95,15 +95,23 @@ class Cut:
             periods, after = periods * self.inputs, 1
         # Two dimensions, since a device cuts long contiguous rows fastest.
         widths = tuple(size * after for size in self.sizes)
-        stored = (self.inputs, self.outputs) if self.transposes else ()
+        stored = (1, self.inputs, self.outputs) if self.transposes else ()
         return periods, widths, stored, self.shapes, self.shape
+
+
+def stacked(recipe: Recipe, count: int) -> Recipe:
+    """The recipe for `count` such parameters, joined along their first dimension."""
+    periods, widths, stored, shapes, shape = recipe
+    batches = tuple((count * math.prod(piece[:-2]), *piece[-2:]) for piece in shapes)
+    stored = (count, *stored[1:]) if stored else ()
+    return count * periods, widths, stored, batches, (count * shape[0], *shape[1:])
 
 
 def split(recipe: Recipe, x: Tensor) -> Any:
     """Graph code: a parameter's pieces."""
     periods, widths, stored, shapes, _ = recipe
     if stored:
-        x = ops.transpose(ops.reshape(x, stored), (1, 0))
+        x = ops.transpose(ops.reshape(x, stored), (0, 2, 1))
     if len(widths) == 1:
         return (ops.reshape(x, shapes[0]),)
     return each(ops.reshape, parts_of(ops.reshape(x, (periods, -1)), widths), shapes)
@@ -116,7 +124,7 @@ def merge(recipe: Recipe, pieces: Any) -> Tensor:
     if len(widths) > 1:
         x = ops.concat(each(ops.partial(_as_rows, periods), tuple(pieces)), 1)
     if stored:
-        x = ops.transpose(ops.reshape(x, (stored[1], stored[0])), (1, 0))
+        x = ops.transpose(ops.reshape(x, (stored[0], stored[2], stored[1])), (0, 2, 1))
     return ops.reshape(x, shape)
 
 

@@ -34,6 +34,14 @@ class Splitter(NamedTuple):
     merge: Any
     key: Any
 
+    @property
+    def is_data(self) -> bool:
+        return self.split is cuts.split
+
+    def for_stack(self, count: int) -> "Splitter":
+        """The same for `count` such parameters, joined along their first dimension."""
+        return self if count == 1 else self._replace(key=cuts.stacked(self.key, count))
+
 
 class Question(NamedTuple):
     """A split to try. `locate` asks where the matrices are stored too."""
