@@ -50,6 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", help="a text file (default: Python's English help topics)")
     variants = list(CONTENDERS)[1:]
     parser.add_argument("--only", nargs="+", choices=variants, default=variants, help="with AdamW")
+    parser.add_argument(
+        "--rate",
+        type=float,
+        help="compare the variants at this rate alone: no sweep, AdamW or plot",
+    )
     parser.add_argument("--plot", default="convergence.png", help="where to draw the curves")
     timing.add_json_argument(parser, "convergence.json")
 
@@ -57,6 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     least = {"trials": 3, "num_steps": 2}
     settings = {n: checks.integer(n, getattr(args, n), minimum=least.get(n, 1)) for n in _SETTINGS}
+    if args.rate is not None:
+        checks.number("rate", args.rate, positive=True)
     config = GPTConfig(args.width, args.layers)
     text = read_text(args.text)
     corpus, settings["text_length"] = Corpus(text, config.context), len(text)
@@ -73,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
     ms.set_context(mode=ms.GRAPH_MODE)
     names = ["adamw", *args.only]
     each = (args.trials + args.seeds - 1) * args.num_steps + args.seeds * (args.num_steps // 2)
+    if args.rate is not None:
+        names, each = args.only, args.seeds * args.num_steps
     bar = tqdm(total=len(names) * each, unit="step", mininterval=1)
 
     @cache
@@ -90,6 +99,14 @@ def run(args: argparse.Namespace) -> int:
             timing.write(args, results)
         return results["runs"][key]
 
+    if args.rate is not None:
+        with bar:
+            losses = {
+                name: [curve(name, args.rate, s, args.num_steps)[-1][2] for s in range(args.seeds)]
+                for name in names
+            }
+        print(table(("optimizer", "final loss"), [(n, _spread(x, 3)) for n, x in losses.items()]))
+        return 0
     with bar:
         found = {name: _study(partial(curve, name), args) for name in names}
     target = mean(run[-1][2] for run in found["adamw"]["curves"])

@@ -39,6 +39,12 @@ def test_convergence_goes_on_after_an_interruption_and_each_run_starts_afresh(
     runner, settings = runs[-1]
     again, first = train(runner, *settings), list(saved.values())[-1]
     assert [point[2] for point in again] == [point[2] for point in first]
+
+    rate = json.loads(Path("convergence.json").read_text())["studies"]["normuon"]["rate"]
+    finals = [saved[f"normuon rate={rate:g} seed={seed} steps=4"][-1][2] for seed in range(2)]
+    at_one_rate = command("bench-convergence", *SHORT.split(), "--rate", rate).out
+    assert f"({min(finals):.3f} to {max(finals):.3f})" in at_one_rate
+    assert "adamw" not in at_one_rate
     assert "another --json" in refusal("bench-convergence", *SHORT.split(), "--seeds", 3)
 
 
