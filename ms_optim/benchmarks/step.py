@@ -47,7 +47,8 @@ class _Compiled(nn.Cell):
         return self.optimizer(self.grads)
 
     def step(self) -> None:
-        self().asnumpy()  # waits for the update
+        self()
+        self.optimizer.global_step.asnumpy()  # waits for the update
 
 
 def contender(name: str, grads: Sequence[np.ndarray]) -> tuple[Call, Callable[[], np.ndarray]]:

@@ -145,3 +145,13 @@ def test_a_library_that_numbers_a_choice_otherwise_is_refused(library, monkeypat
     monkeypatch.setattr(module, name, getattr(module, name)[::-1])
     with pytest.raises(native.Unavailable, match="built from other sources"):
         native.Library()
+
+
+def test_the_global_norm_can_give_each_tensors_own_too(library):
+    tensors = np.float32([3, 4]), np.float32([[12]])
+    for expected in [13], [13, 5, 12]:
+        result = np.zeros(len(expected), np.float32)
+        library.call_on_arrays("mso_global_norm", *tensors, result)
+        assert result.tolist() == expected
+    with pytest.raises(ValueError, match="neither one number"):
+        library.call_on_arrays("mso_global_norm", *tensors, np.zeros(2, np.float32))

@@ -110,7 +110,8 @@ void orthogonalize_batches(const Arguments& arguments) {
 void global_norm(const Arguments& arguments) {
   const Tensor result =
       arguments.of_type(arguments.count - 1, Type::kFloat32, "the norm is not float32");
-  require(result.size == 1, "the norm is not one number");
+  require(result.size == 1 || result.size == arguments.count,
+          "the result is neither one number nor one more than there are tensors");
   std::vector<double> sums(arguments.count - 1);
   std::vector<Task> tasks;
   for (int index = 0; index < arguments.count - 1; ++index) {
@@ -128,6 +129,9 @@ void global_norm(const Arguments& arguments) {
   }
   run_all(tasks);
   *result.floats() = std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0));
+  for (Size index = 1; index < result.size; ++index) {
+    result.floats()[index] = std::sqrt(sums[index - 1]);
+  }
 }
 
 }  // namespace mso

@@ -11,7 +11,7 @@ void step(const Arguments& arguments);
 // (iteration, n float32 batches of matrices) -> (n batches, orthogonalised)
 void orthogonalize_batches(const Arguments& arguments);
 
-// (tensors...) -> (their float32 2-norm)
+// (tensors...) -> (their float32 2-norm, and then each one's own if the result has room)
 void global_norm(const Arguments& arguments);
 
 // (header, activation) -> token, and (header, token) -> activation.
