@@ -8,6 +8,7 @@ import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from .. import checks
+from ..integrations.mindformers.model import adapt
 from ..model.protocol import MuonModel, check_model
 from ..model.routing import MAX_LOGITS, Route, route_network
 from ..native.kernel import choose_backend
@@ -77,10 +78,11 @@ class Optimizer(GroupedOptimizer):
         listed = params.trainable_params() if isinstance(params, nn.Cell) else params
         super().__init__(listed, learning_rate, weight_decay, self._group_keys)
         check_rule(rule, self.parameters[0].name)
+        described = adapt(model)
         if model is not None:
-            check_model(model)
+            check_model(described)
         # Not as child Cells, whose parameters would count as state.
-        vars(self).update(model=model, _described=model, rule=rule)
+        vars(self).update(model=model, _described=described, rule=rule)
         self.backend = choose_backend(backend)
         self.offload = _checked_offload(offload, self.backend)
         self.shard_state = checks.flag("shard_state", shard_state)

@@ -35,7 +35,7 @@ class Iteration:
             self.steps = tuple((*step[:3], n >= first) for n, step in enumerate(self.steps))
         self.emulates = narrow and device == "CPU"  # it has no bfloat16 product
         self.dtype = ms.bfloat16 if narrow and not self.emulates else ms.float32
-        self.fuses = device == "Ascend"
+        self.on_cpu, self.fuses = device == "CPU", device == "Ascend"
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.precision == "mindformers":
@@ -43,7 +43,15 @@ class Iteration:
         # Going back to X after every step is the standard form. The Gram form pays from 3:2.
         rows, columns = x.shape[1:]
         gram_form = 2 * max(rows, columns) > 3 * min(rows, columns) and not self.emulates
-        return self.iterate(normalize(x), gram_form)
+        return self.iterate(self.normalize(x), gram_form)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        """Divide each matrix by its norm; by its magnitude first, so that no square overflows."""
+        if not self.on_cpu:
+            x = divide(x, ops.amax(ops.abs(x), (1, 2), True))
+            return divide(x, ops.sqrt(total(x * x)))
+        x = divide(x, ops.amax(_row_means(ops.abs(x)), 1, True))
+        return divide(x, ops.sqrt(ops.ReduceSum(True)(_row_means(x * x), 1) * x.shape[2]))
 
     def iterate(self, x: Tensor, gram_form: bool) -> Tensor:
         """Dao AI Lab's Gram form: with Z = a·I + b·R + c·R², a step is Q ← Z·Q and R ← Z·R·Z.
@@ -103,10 +111,11 @@ class Iteration:
         return ops.ReduceSum(True)(x, 2) if self.emulates else x
 
 
-def normalize(x: Tensor) -> Tensor:
-    """Divide each matrix by its norm; by its largest entry first, so that no square overflows."""
-    x = divide(x, ops.amax(ops.abs(x), (1, 2), True))
-    return divide(x, ops.sqrt(total(x * x)))
+def _row_means(x: Tensor) -> Tensor:
+    """As a product, which a CPU does ten times as fast as MindSpore's reductions."""
+    count, rows, columns = x.shape
+    weights = ops.full((columns, 1), 1 / columns, dtype=ms.float32)
+    return ops.MatMul()(x.reshape(-1, columns), weights).reshape(count, rows, 1)
 
 
 def total(x: Tensor) -> Tensor:
