@@ -48,7 +48,7 @@ def plan_matrices(
     """
     layouts = [entry.state_layout if shared else _alone(entry.layout) for entry in entries]
     kinds = [_kind(entry) for entry in entries]
-    owners = assign_owners(layouts, [entry.cost for entry in entries], kinds)
+    owners = _owners(entries, layouts)
     rounds = []
     for kind in sorted(set(kinds)):
         members = [n for n, other in enumerate(kinds) if other == kind]
@@ -71,7 +71,7 @@ def plan_matrices(
                 for team, own in teams.items()
             ]
             rounds.append(Round(parts, [[owners[n] for n in own] for own in teams.values()], state))
-    return rounds, dict(zip((entry.name for entry in entries), owners)) if shared else {}
+    return rounds, {entry.name: owners[n] for n, entry in enumerate(entries) if shared}
 
 
 @ms.jit_class
@@ -168,6 +168,20 @@ class Round:
         for part, own in zip(self.parts, grads):
             zero = part.finish(updates, own, values, step, zero)
         return zero
+
+
+def _owners(entries: Sequence[Entry], layouts: Sequence[ShardLayout]) -> dict[int, int]:
+    """Each position's owner. Ranks that exchange with each other must reach the same answer.
+
+    With `shard_state` they keep different parameters, and have in common only those that are
+    spread over the same ranks. So only those are balanced together.
+    """
+    owners: dict[int, int] = {}
+    for ranks in {layout.ranks for layout in layouts}:
+        own = [n for n, layout in enumerate(layouts) if layout.ranks == ranks]
+        costs, kinds = [entries[n].cost for n in own], [_kind(entries[n]) for n in own]
+        owners.update(zip(own, assign_owners([layouts[n] for n in own], costs, kinds)))
+    return owners
 
 
 def _after(zero: Tensor, grad: Tensor) -> Tensor:

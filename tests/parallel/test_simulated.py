@@ -196,6 +196,27 @@ def test_sixteen_replicas_that_shard_their_state_match_one():
     assert sum(np.shape(state.get("muon_m.a")) == (4, 6) for state in cluster.state) == 1
 
 
+UNEVEN = {"big": (16, 16), "a": (3, 4), "b": (3, 4), "c": (4, 3), "whole": (5, 5)}
+
+
+def tensor_parallel_replica():
+    network = nn.Cell()
+    for name, shape in UNEVEN.items():
+        setattr(network, name, Parameter(np.zeros(shape, np.float32), name))
+    model = ModelLayout(network, shards={"[abc]": Shard(0)}, tensor_parallel=2)
+    optimizer = Muon(network.trainable_params(), model=model, shard_state=True)
+    return Job(optimizer, [Tensor(np.zeros(shape, np.float32)) for shape in UNEVEN.values()])
+
+
+def test_tp_ranks_that_keep_different_parameters_agree_on_their_exchange():
+    programs = compile_ranks(tensor_parallel_replica, 2)
+    cluster = Cluster(programs)
+    cluster.call([[normal(shape) for shape in UNEVEN.values()]] * 2)
+    whole = np.tile(normal((3, 4)), (2, 1))
+    expected = -0.02 * 0.2 * 6**0.5 * oracle.orthogonalize(whole)
+    assert error(np.vstack([state["a"] for state in cluster.state]), expected) < 0.1
+
+
 class Narrow(nn.Cell):
     def construct(self, *matrices):
         return tuple([orthogonalize(x, precision="bfloat16") for x in matrices])
