@@ -1,5 +1,6 @@
 """Parameter groups, and each parameter's rate and decay."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -7,11 +8,12 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn
 
 from .._mindspore.optimizer import UndealtOptimizer
+from ..model.routing import MAX_LOGITS
 from ..tuples import pick
 from . import arguments
 from .rates import Rates
 from .settings import Settings
-from .sources import UpdateIndex
+from .sources import ListedRates, UpdateIndex
 
 
 class GroupedOptimizer(UndealtOptimizer):
@@ -38,6 +40,7 @@ class GroupedOptimizer(UndealtOptimizer):
         self._groups = tuple(groups[id(param)] for param in self.parameters)
         self._default_rate = learning_rate if isinstance(learning_rate, float) else None
         self.rule_options = tuple(group.rule_options for group in self._groups)
+        self._warned_of_frozen = False
         if self.first_step:
             self.global_step.set_data(Tensor([self.first_step], ms.int32))
 
@@ -60,10 +63,31 @@ class GroupedOptimizer(UndealtOptimizer):
             return pick(rates, self.settings.rates)
         return rates[self.settings.rates[0]]
 
+    def get_lr_parameter(self, param: Any) -> Any:
+        """As for a stock optimizer: the Parameter of a constant or of a list, or the schedule."""
+        if isinstance(param, list):
+            return [self.get_lr_parameter(each) for each in param]
+        found = super().get_lr_parameter(param)
+        return found.learning_rate if isinstance(found, ListedRates) else found
+
     def cycle_momentum(self, schedule: nn.Cell) -> None:
         """Take β₁, or Muon's momentum, from `schedule(update index)`. `OneCycle` asks for this."""
         self.settings = Settings(self, self.rates, [schedule] * len(self.parameters))
         self._settings_changed()
+
+    def _warn_of_frozen_weights(self) -> None:
+        """For a call from Python. A `TrainStep`, which records the rates, keeps them still."""
+        if self._warned_of_frozen or self.rates.table.records:
+            return
+        for param in self.parameters:
+            if not param.requires_grad and MAX_LOGITS not in param.name:
+                self._warned_of_frozen = True
+                warnings.warn(
+                    f"{param.name} has requires_grad=False, but the optimizer holds it and updates "
+                    "it; build the optimizer without it, or use a TrainStep",
+                    stacklevel=3,
+                )
+                return
 
     def _make_settings(self, lr_scales: Sequence[float]) -> None:
         """Set `rates` and `settings`, given a further factor for each parameter's rate."""

@@ -153,6 +153,7 @@ class Optimizer(GroupedOptimizer):
     def __call__(self, *args: Any, gradients: Any = None) -> Tensor:
         grads = _unpack(args if gradients is None else (gradients,))
         arguments.gradients(self._names, self._shapes, [_describe(grad) for grad in grads])
+        self._warn_of_frozen_weights()
         if not self._initialised:
             self.init_parameters_data()
             self._initialised = True

@@ -278,8 +278,14 @@ class Rates(Mapping[str, float]):
         }
 
     def _settings(self, group: _Group) -> list[Any]:
-        schedule = self.following.schedule if self.following else group.source
-        kind = [schedule.describe(), declared_peak(schedule.value)] if schedule.scheduled else None
+        """What the user chose for a group, in terms that do not depend on the other groups."""
+        schedule, ratio = group.source, 1.0
+        if self.following:
+            schedule, ratio = self.following.schedule, self.following.ratios[group.source]
+        if not schedule.scheduled:
+            return [None, group.built_with, group.scale]
+        peak = declared_peak(schedule.value)
+        kind = [schedule.describe(), None if peak is None else f"{peak * ratio:.5g}"]
         return [kind, group.built_with, group.scale]
 
     def _is_constant(self, group: _Group) -> bool:

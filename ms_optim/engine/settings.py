@@ -33,7 +33,6 @@ class Settings(nn.Cell):
         decays = optimizer.weight_decay
         self.decays = self._add(decays if optimizer.is_group else [decays] * len(self.rates))
         self.momenta = self._add(momenta)
-        self.momentum = max(self.momenta)
         self.count = self._first_other + len(self.others)
         self._scheduled = self.table.scheduled or any(other.scheduled for other in self.others)
 

@@ -66,6 +66,10 @@ class Adapter:
         """Raise OSError if the state is incomplete, because the file that holds it has failed."""
         self.cell.check_offload()
 
+    def check_ranks_agree(self) -> None:
+        """Raise on every rank if their optimizers differ. All must call this together."""
+        self.cell.check_ranks_agree()
+
     def cycle_momentum(self, schedule: nn.Cell) -> None:
         """Have β₁, or the momentum, follow a schedule."""
         self.cell.cycle_momentum(schedule)
@@ -102,6 +106,9 @@ class StockAdapter(Adapter):
         pass
 
     def check(self) -> None:
+        pass
+
+    def check_ranks_agree(self) -> None:
         pass
 
     def cycle_momentum(self, schedule: nn.Cell) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from .._mindspore.graphs import Graph
+from ..tuples import each
 from .accumulation import Accumulator
 from .buffers import Buffers
 from .gradients import Objective, call, pack
@@ -42,7 +43,7 @@ class MicroBatch(nn.Cell):
     def construct(self, names: Names, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         loss, outputs, grads = self.gradients(self.scaler.scale, names, *inputs)
         # Where the inputs' shapes vary, MindSpore cannot always tell that a gradient's does not.
-        return loss, outputs, ops.Map()(ops.reshape, grads, self.shapes)
+        return loss, outputs, each(ops.Reshape(), grads, self.shapes)
 
 
 class Backward(Graph):

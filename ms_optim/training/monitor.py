@@ -65,7 +65,7 @@ class Monitor:
         return "the gradients' norm was not finite"
 
     def _note_skip(self, number: int) -> None:
-        (bad,) = np.nonzero(~np.isfinite(self._update.probes.asnumpy()))
+        (bad,) = np.nonzero(~np.isfinite(self._update.grad_norms.asnumpy()))
         self.non_finite = self._weights[bad[0]].name if len(bad) else None
         self._streak += 1
         _log.debug("update %d was skipped: %s", number, self.why_skipped())

@@ -15,7 +15,7 @@ from ..tuples import pick
 from .adapter import Adapter
 
 
-def by_replicas(layouts: Sequence[ShardLayout]) -> dict[tuple[int, ...], tuple[int, ...]]:
+def _by_replicas(layouts: Sequence[ShardLayout]) -> dict[tuple[int, ...], tuple[int, ...]]:
     """Group the parameters' indices by the ranks that hold them, in the same order on all ranks."""
     groups: dict[tuple[int, ...], list[int]] = {}
     for index, layout in enumerate(layouts):
@@ -28,7 +28,7 @@ class Average(nn.Cell):
 
     def __init__(self, layouts: Sequence[ShardLayout]) -> None:
         super().__init__(auto_prefix=False)
-        groups = by_replicas(layouts)
+        groups = _by_replicas(layouts)
         self.buckets = nn.CellList(
             [
                 _Bucket(replicas, indices, [layouts[index].local_shape for index in indices])

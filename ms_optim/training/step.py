@@ -96,6 +96,8 @@ class TrainStep:
             norm_type = checks.number("norm_type", norm_type, positive=True)
         if log_every is not None:
             log_every = checks.integer("log_every", log_every)
+        if layer_stats_every is not None:
+            layer_stats_every = checks.integer("layer_stats_every", layer_stats_every)
         self.network, self.optimizer = network, optimizer
         self.accumulation_steps = checks.integer("accumulation_steps", accumulation_steps)
         self.amp = check_amp(amp)
@@ -108,13 +110,10 @@ class TrainStep:
 
         self._adapter = adapter = adapt(optimizer)
         self.rates: Rates = adapter.rates
-        self._average = self.layer_stats = None
+        self._average = None
         if average_decay is not None:
             decay = checks.fraction("average_decay", average_decay)
             self._average = MovingAverage(adapter.weights, decay)
-        if layer_stats_every is not None:
-            every = checks.integer("layer_stats_every", layer_stats_every)
-            self.layer_stats = LayerStats(adapter.weights, every)
         if loss_scale is None:
             loss_scale = "dynamic" if self.amp == "float16" else 1
         self._scaler, self._half = Scaler(loss_scale), half_precision(network, self.amp)
@@ -128,11 +127,14 @@ class TrainStep:
             self._scaler,
             self._rate,
             self._buffers,
-            self.layer_stats.gradient_rms if self.layer_stats else None,
             micro_batches=micro_batches,
             clip_norm=clip_norm,
             norm_type=norm_type,
         )
+        self.layer_stats = None
+        if layer_stats_every is not None:
+            norms = self._update.grad_norms
+            self.layer_stats = LayerStats(adapter.weights, norms, layer_stats_every)
         self.monitor = Monitor(self._update, self._scaler, self.rates, adapter.weights, log_every)
         self._saver = Saver(network, adapter, self._update, self._accumulator, self._average)
         self._replicas_agree = world_size() == 1
@@ -394,11 +396,12 @@ class TrainStep:
 
     def _notice_frozen_weights(self) -> None:
         if self._frozen.changed():
-            self._update.frozen = self._frozen.mask
+            self._update.frozen = self._frozen.mask if self._frozen.any else ()
             self._graphs.drop(graphs.Whole, graphs.Apply)
 
     def _align_replicas(self) -> None:
         if not self._replicas_agree:
+            self._adapter.check_ranks_agree()
             replicas.broadcast(*replicas.replicated(self.network, self._adapter))
             self._replicas_agree = True
 

@@ -8,10 +8,9 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from ..offload.moments import InFile
 from ..parallel import ShardLayout
-from ..tensors import widen
+from ..tuples import each
 from .adapter import Adapter
 from .buffers import Buffers
-from .layer_stats import GradientRms
 from .loss_scale import Scaler
 from .norm import GlobalNorm
 from .rate import Rate
@@ -25,8 +24,9 @@ class Update(nn.Cell):
         micro_batches: What the sums are divided by, or None for the sum of the weights.
 
     Attributes:
-        frozen: For each weight, whether its gradient is taken as 0. A change needs a new graph.
-        probes: After a skip, a number for each gradient that is finite only if that was.
+        frozen: For each weight, whether its gradient is taken as 0; or empty, if none is. A change
+            needs a new graph.
+        grad_norms: Each gradient's 2-norm in the latest update, unscaled and before clipping.
     """
 
     def __init__(
@@ -35,7 +35,6 @@ class Update(nn.Cell):
         scaler: Scaler,
         rate: Rate,
         buffers: Buffers,
-        gradient_rms: GradientRms | None,
         *,
         micro_batches: int | None,
         clip_norm: float | None,
@@ -43,7 +42,7 @@ class Update(nn.Cell):
     ) -> None:
         super().__init__(auto_prefix=False)
         self.optimizer, self.scaler, self.rate = optimizer.cell, scaler, rate
-        self.running, self.gradient_rms = buffers, gradient_rms
+        self.running = buffers
         self.micro_batches, self.clip_norm = micro_batches, clip_norm
         self.unscales = scaler.active or micro_batches != 1
         self.rescales = self.unscales or clip_norm is not None
@@ -51,12 +50,14 @@ class Update(nn.Cell):
         self.average = Average([*layouts, number]) if len(number.replicas) > 1 else None
         self.two_norm = GlobalNorm(layouts, 2, optimizer.native)
         self.other_norm = None if norm_type == 2 else GlobalNorm(layouts, norm_type, False)
-        self.narrows = optimizer.is_stock
-        self.frozen = (False,) * len(layouts)
+        self.float32s = (ms.float32,) * len(layouts)
+        self.types = tuple(weight.dtype for weight in optimizer.weights)
+        self.narrows = optimizer.is_stock and self.types != self.float32s
+        self.frozen: tuple[bool, ...] = ()
         self.grad_norm = Parameter(Tensor(0, ms.float32), "train_step.grad_norm", False)
         self.mean_loss = Parameter(Tensor(np.nan, ms.float32), "train_step.mean_loss", False)
         self.skipped = Parameter(Tensor(0, ms.int32), "train_step.skipped", False)
-        self.probes = Parameter(np.zeros(len(layouts), np.float32), "train_step.probes", False)
+        self.grad_norms = Parameter(np.zeros(len(layouts), np.float32), "train_step.norms", False)
         # A Parameter that only a branch uses keeps its old memory in the graph after `set_data`.
         used = (*optimizer.weights, *optimizer.cell.get_parameters(), *buffers.live)
         self.__dict__["in_branches"] = tuple(
@@ -64,16 +65,18 @@ class Update(nn.Cell):
         )
 
     def construct(self, grads: tuple[Tensor, ...], loss: Tensor, weight: Tensor | None) -> Tensor:
-        grads = ops.Map()(_prepare, grads, self.frozen)
+        grads = each(ops.Cast(), grads, self.float32s)
+        if self.frozen:
+            grads = each(_zero_if, self.frozen, grads)
         if self.average is not None:
             means = self.average(grads + (ops.stack((loss, loss if weight is None else weight)),))
             grads, loss, weight = means[:-1], means[-1][0], means[-1][1]
         count: Any = weight if self.micro_batches is None else self.micro_batches
         ops.assign(self.mean_loss, loss / count if self.unscales else loss)
-        norm = self.two_norm(grads)
+        norm, norms = self.two_norm(grads)
         finite = ops.isfinite(norm)
         if self.other_norm is not None:
-            norm = ops.select(finite, self.other_norm(ops.depend(grads, norm)), norm)
+            norm = ops.select(finite, self.other_norm(ops.depend(grads, norm))[0], norm)
         updates = finite
         if self.micro_batches is None:
             updates = ops.logical_and(finite, count > 0)
@@ -82,33 +85,27 @@ class Update(nn.Cell):
         factor = 1.0
         if self.unscales:
             factor = 1 / (self.scaler.scale * count)
-            norm = norm * factor
-        if self.gradient_rms is not None:
-            self.gradient_rms(grads, factor)
+            norm, norms = norm * factor, norms * factor
+        ops.assign(self.grad_norms, norms)
         if self.clip_norm is not None:
             factor = factor * ops.minimum(self.clip_norm / (norm + 1e-6), 1.0)
         ops.assign(self.grad_norm, ops.depend(norm, self.in_branches))
         self.rate()
         if updates:
             if self.rescales:
-                grads = ops.Map()(ops.partial(ops.mul, factor), grads)
+                grads = each(ops.partial(ops.Mul(), factor), grads)
             if self.narrows:
-                grads = ops.Map()(_narrow, grads, self.optimizer.parameters)
+                grads = each(ops.Cast(), grads, self.types)
             self.optimizer(grads)
             self.rate.advance()
         else:
             self.rate.skip()
             self.running.restore()
             ops.assign(self.skipped, self.skipped + 1)
-            ops.assign(self.probes, ops.stack(ops.Map()(ops.ReduceSum(), grads)))
         if self.scaler.dynamic:
             self.scaler(finite)
         return updates
 
 
-def _prepare(grad: Tensor, frozen: bool) -> Tensor:
-    return ops.zeros_like(widen(grad)) if frozen else widen(grad)
-
-
-def _narrow(grad: Tensor, weight: Parameter) -> Tensor:
-    return grad if weight.dtype == ms.float32 else grad.astype(weight.dtype)
+def _zero_if(frozen: bool, grad: Tensor) -> Tensor:
+    return ops.zeros_like(grad) if frozen else grad

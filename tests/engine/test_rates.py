@@ -12,6 +12,7 @@ from ms_optim import (
     AdamW,
     LossScale,
     MultiStepLR,
+    OneCycle,
     Trainer,
     TrainStep,
     WarmupDecayLR,
@@ -86,11 +87,29 @@ def test_a_users_own_schedule_is_known_by_its_first_rate(eager):
     assert (step_moves(step), step_moves(step)) == ((0.02, 3e-4), (0.01, 1.5e-4))
 
 
+def test_lr_scale_follows_the_optimizers_schedule_and_a_groups_own_rate_does_not(eager):
+    schedule = MultiStepLR(0.1, [1])
+    net, optimizer = grouped(AdamW, {"lr_scale": 0.5}, {"lr": 0.03}, learning_rate=schedule)
+    step = TrainStep(net, optimizer)
+    assert (step_moves(step), step_moves(step)) == ((0.05, 0.03), (0.005, 0.03))
+    rows = optimizer.summary().splitlines()
+    assert "MultiStepLR x 0.5" in rows[-2]
+    assert "0.03" in rows[-1].split()
+
+
 def test_a_small_constant_beside_a_schedule_keeps_its_digits(eager):
     net, optimizer = grouped(AdamW, {}, {"lr": 1e-8}, learning_rate=MultiStepLR(0.1, [1]))
     net.b.set_data(Tensor([0, 0], ms.float32))
     TrainStep(net, optimizer)(*ONES)
     np.testing.assert_allclose(net.b.asnumpy(), -1e-8, rtol=1e-4)
+
+
+def test_one_groups_cycle_leaves_the_others_betas_alone(backend):
+    cycle = OneCycle(0.1, 0.2, cycle_min_mom=0.5)
+    _, optimizer = grouped(AdamW, {"lr": cycle}, {}, backend=backend)
+    optimizer(tuple(map(Tensor, ONES)))
+    moments = [float(m.asnumpy().flat[0]) for m in (*optimizer.exp_avg, *optimizer.exp_avg_sq)]
+    assert moments == pytest.approx([0.5, 0.1, 0.01, 0.001], rel=1e-4)
 
 
 def test_the_fused_adamw_reports_the_rate_that_it_used(eager):
@@ -99,6 +118,7 @@ def test_the_fused_adamw_reports_the_rate_that_it_used(eager):
     for rate in (0.3, 0.2, 0.1):
         assert step_moves(step) == (rate, rate)
         assert step.learning_rate == pytest.approx(rate)
+    assert step.optimizer.get_lr_parameter([net.w])[0].shape == (3,)
 
 
 def test_a_schedule_is_evaluated_once_an_update(eager):

@@ -1,13 +1,16 @@
 """The moving average, each layer's statistics, and bfloat16."""
 
 import json
+from contextlib import ExitStack
 
 import mindspore as ms
 import numpy as np
 import pytest
-from mindspore import nn
+from mindspore import Tensor, nn
 
-from ms_optim import LayerStatsHook, MovingAverageHook, OptimizerHook, Trainer, TrainStep
+from ms_optim import AdamW, LayerStatsHook, MovingAverageHook, OptimizerHook, Trainer, TrainStep
+from ms_optim.simulation import Cluster, Job, compile_ranks
+from ms_optim.training.graphs import Whole
 from tests.support import array
 from tests.training.nets import Linear, Mlp, assert_same_bits, batch, grads, snapshot
 
@@ -68,3 +71,47 @@ def test_bfloat16_on_a_cpu_computes_in_float32_and_says_so_once():
     assert sum("bfloat16" in str(each.message) for each in caught) == 1
     assert step.loss_scale == 1
     assert_same_bits(snapshot(step.network), snapshot(plain.network))
+
+
+_until_the_rank_ends = ExitStack()
+
+
+class RmsNorm(nn.LayerNorm):
+    """A norm of operators that the simulation knows."""
+
+    def construct(self, x):
+        return x / (x * x).mean(-1, True).sqrt() * self.gamma + self.beta
+
+
+def normed(**options):
+    net = Mlp(norm=False)
+    net.norm = RmsNorm((10,))
+    # With so large an eps, the update is nearly the gradient.
+    return TrainStep(net.set_train(), AdamW(net.trainable_params(), 100, eps=100), **options)
+
+
+def bfloat16_job():
+    step = normed(amp="bfloat16")
+    _until_the_rank_ends.enter_context(step.compute_context())
+    graph = Whole(step._micro_batch, step._buffers, step._update, False, ())
+    return Job(graph, [Tensor(x) for x in batch(0)])
+
+
+def test_bfloat16_on_a_simulated_cluster_multiplies_in_bfloat16_and_keeps_float32_weights():
+    programs = compile_ranks(bfloat16_job, 2)
+    products = [node for node in programs[0].main.nodes if "MatMul" in node.kind]
+    assert {node.type.dtype for node in products} == {"bfloat16"}
+    roots = [node for node in programs[0].main.nodes if node.kind == "Sqrt"]
+    assert {node.type.dtype for node in roots} == {"float32"}
+    cluster = Cluster(programs)
+    cluster.call([batch(0), batch(1)])
+
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    plain = normed(accumulation_steps=2)
+    start = snapshot(plain.network)
+    for index in range(2):
+        plain(*batch(index))
+    for name, end in snapshot(plain.network).items():
+        assert programs[0].parameters[name].dtype == "float32"
+        error = np.linalg.norm(cluster.whole(name) - end) / np.linalg.norm(end - start[name])
+        assert 1e-5 < error < 0.03, name  # bfloat16 has 8 bits

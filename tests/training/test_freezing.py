@@ -77,3 +77,13 @@ def test_a_weight_frozen_in_mid_run_stays_and_leaves_the_norm(dtype):
     after = [array(p) for p in (net.w, step.optimizer.masters[0], net.b)]
     assert [(old == new).all() for old, new in zip(before, after)] == [True, True, False]
     assert step.grad_norm == pytest.approx(2**0.5)
+
+
+def test_an_optimizer_on_its_own_warns_once_of_a_frozen_weight():
+    net, ones = Linear(), tuple(map(ms.Tensor, grads(1, 1)))
+    optimizer = AdamW(net.trainable_params())
+    optimizer(ones)
+    net.b.requires_grad = False
+    with pytest.warns(UserWarning, match="b has requires_grad=False") as caught:
+        [optimizer(ones) for _ in range(2)]
+    assert sum("requires_grad" in str(each.message) for each in caught) == 1

@@ -48,8 +48,6 @@ class LayerStatsHook(Hook):
         interval: Measure once in this many updates.
     """
 
-    PRIORITY = 90
-
     def __init__(self, interval: int = 100) -> None:
         self.interval = checks.integer("interval", interval)
 
@@ -105,7 +103,7 @@ class JsonLoggerHook(_Logger):
     """Appends to `work_dir/log.jsonl` once in `interval` iterations, and after each evaluation."""
 
     def write(self, trainer: Any, mode: str, values: dict[str, Any]) -> None:
-        plain = {key: x if isinstance(x, str) else _number(x) for key, x in values.items()}
+        plain = {key: x if isinstance(x, str | int) else _number(x) for key, x in values.items()}
         record = {"mode": mode, "epoch": trainer.epoch, "iter": trainer.iters_done, **plain}
         with open(trainer.work_dir / "log.jsonl", "a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")

@@ -86,8 +86,6 @@ class MixedPrecisionHook(Hook):
 class MovingAverageHook(Hook):
     """Keeps a moving average of the weights, which evaluation uses and checkpoints hold."""
 
-    PRIORITY = 40
-
     def __init__(self, decay: float = 0.999) -> None:
         self.decay = checks.fraction("decay", decay)
 
