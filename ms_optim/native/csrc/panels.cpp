@@ -14,6 +14,8 @@ namespace {
 
 // In floats. A panel stays in the level-1 cache, and a task's part of a band in the level-2 cache.
 constexpr Size kTallestBand = 192, kWidestTask = 384;
+// In floats. The least that is worth a task, if it is only copied or scaled.
+constexpr Size kMovedTogether = 1 << 18;
 
 bool allowed = true;
 
@@ -58,7 +60,7 @@ Grid PanelProducts::grid(Size rows) const {
 void PanelProducts::for_blocks(const std::function<void(Size, Size, Shape)>& visit) const {
   const Grid packed = grid(m_);
   const Size down = ceil_div(shape_.rows, side_), across = ceil_div(shape_.columns, side_);
-  const Size together = ceil_div(1 << 18, across * packed.block);
+  const Size together = ceil_div(kMovedTogether, across * packed.block);
   parallel_for(ceil_div(down, together), [&](Size index) {
     const Range some = nth_range(index, together, down);
     for (Size i = some.begin; i < some.end; ++i) {
@@ -93,9 +95,14 @@ void PanelProducts::unpack(float*& x, float*& spare) const {
 
 void PanelProducts::for_parts(const Epilogue& visit) const {
   const Grid square = grid(n_);
-  for (Size i = 0; i < n_; ++i) {
-    for (Size j = 0; j < n_; ++j) visit({square.at(i, j), side_, side_, side_, i == j});
-  }
+  const Size together = ceil_div(kMovedTogether, n_ * square.block);
+  parallel_for(ceil_div(n_, together), [&](Size index) {
+    const Range rows = nth_range(index, together, n_);
+    for (Size j = 0; j < n_; ++j) {
+      for (Size i = rows.begin; i < rows.end; ++i)
+        visit({square.at(i, j), side_, side_, side_, i == j});
+    }
+  });
 }
 
 void PanelProducts::gram(const float* x, float scale, float* out, const Epilogue& epilogue) const {
