@@ -44,6 +44,15 @@ def test_hard_inputs_stay_near_the_svd_at_every_scale(each_kernel, shape):
             assert error(result, exact) < 1e-2, (name, scale)
 
 
+@given(st.integers(32, 400), st.integers(32, 900))
+def test_equal_entries_which_all_round_the_same_way_stay_within_five_percent(
+    library, rows, columns
+):
+    x = np.ones((rows, columns), np.float32)
+    exact = x * oracle.landing(1.0) / np.sqrt(x.size)
+    assert error(raw.orthogonalize(library, x, "int16"), exact) < 5e-2
+
+
 def test_it_rounds_and_has_under_half_the_error_of_pytorchs_muon(library):
     torch = pytest.importorskip("torch")
     spectra = np.arange(1, 65) ** -1.0, [1.0] * 4
