@@ -14,7 +14,7 @@ from .. import checks
 from . import machine, words
 
 PATH = Path(__file__).resolve().with_name("libkernels.native.so")
-INSTRUCTIONS = ("generic", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx")
+INSTRUCTIONS = ("generic", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx")
 _SELF_CHECK = {"float32": 1e-5, "bfloat16": 2e-2, "int16": 1e-3}  # the most relative error
 _ERRORS = {1: ValueError, 2: MemoryError}
 

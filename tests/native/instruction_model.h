@@ -71,6 +71,7 @@ inline void _mm512_mask_storeu_ps(float* to, std::uint16_t mask, const __m512& v
 namespace mso {
 
 inline bool has_avx512_bf16() { return true; }
+inline bool has_avx_vnni() { return true; }
 inline bool enable_amx() { return true; }
 
 inline __m512i narrow(__m512 low, __m512 high) {
@@ -89,12 +90,17 @@ inline __m512 dot_pairs(__m512 sum, __m512i a, __m512i b) {
 
 template <class Words>
 void add_pairs_vnni(Words& sums, const Words& a, const Words& b) {
-  for (int lane = 0; lane < 16; ++lane) {
+  for (unsigned lane = 0; lane < sizeof(Words) / 4; ++lane) {
     const auto product = [&](int shift) {
       return std::int64_t{std::int16_t(a[lane] >> shift)} * std::int16_t(b[lane] >> shift);
     };
     sums[lane] = sums[lane] + product(0) + product(16);  // wraps, as the instruction does
   }
+}
+
+template <class Words>
+void add_pairs_avx_vnni(Words& sums, const Words& a, const Words& b) {
+  add_pairs_vnni(sums, a, b);
 }
 
 template <class Words>

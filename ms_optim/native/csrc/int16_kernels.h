@@ -45,9 +45,11 @@ struct PortablePairs : Lanes<8> {
 };
 
 #ifdef MSO_X86
+template <bool kVnni>
 struct Avx2Pairs : Lanes<8> {
   MSO_AVX2 static void broadcast(Words& to, std::int32_t word) { to = Words{} + word; }
   MSO_AVX2 static void add_pairs(Words& sums, const Words& a, const Words& b) {
+    if constexpr (kVnni) return add_pairs_avx_vnni(sums, a, b);
     Words products;
     asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
   }
@@ -110,7 +112,8 @@ inline void multiply_panels(const PanelPair& panels) {
   const Isa isa = current_isa();
   if (isa >= Isa::kAvx512Vnni) return with_avx512([&] { multiply_panels<Avx512Pairs<1>>(panels); });
   if (isa == Isa::kAvx512) return with_avx512([&] { multiply_panels<Avx512Pairs<0>>(panels); });
-  if (isa == Isa::kAvx2) return with_avx2([&] { multiply_panels<Avx2Pairs>(panels); });
+  if (isa == Isa::kAvxVnni) return with_avx2([&] { multiply_panels<Avx2Pairs<1>>(panels); });
+  if (isa == Isa::kAvx2) return with_avx2([&] { multiply_panels<Avx2Pairs<0>>(panels); });
 #endif
   multiply_panels<PortablePairs>(panels);
 }

@@ -4,6 +4,7 @@
 
 #ifdef MSO_X86
 #include "bf16_instructions.h"
+#include "int16_instructions.h"
 #endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -21,6 +22,8 @@ bool supported(Isa isa) {
       return true;
     case Isa::kAvx2:
       return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    case Isa::kAvxVnni:
+      return supported(Isa::kAvx2) && has_avx_vnni();
     case Isa::kAvx512:
       return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
              __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");

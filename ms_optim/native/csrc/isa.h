@@ -15,8 +15,8 @@
 
 namespace mso {
 
-// Each includes those before it.
-MSO_SHARED_ENUM(Isa, kGeneric, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx);
+// A processor with one has all before it, except that AVX-512 comes also without AVX-VNNI.
+MSO_SHARED_ENUM(Isa, kGeneric, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx);
 
 bool supported(Isa isa);
 Isa current_isa();
@@ -40,7 +40,7 @@ template <class Loop>
 auto vectorized(const Loop& loop) {
 #ifdef MSO_X86
   if (current_isa() >= Isa::kAvx512) return with_avx512(loop);
-  if (current_isa() == Isa::kAvx2) return with_avx2(loop);
+  if (current_isa() >= Isa::kAvx2) return with_avx2(loop);
 #endif
   return loop();
 }

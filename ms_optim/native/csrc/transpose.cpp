@@ -61,7 +61,7 @@ void transpose(const float* from, Size from_stride, Size rows, Size columns, flo
   if (current_isa() >= Isa::kAvx512) {
     return in_squares<16, transpose_16x16>(from, from_stride, rows, columns, to, to_stride);
   }
-  if (current_isa() == Isa::kAvx2) {
+  if (current_isa() >= Isa::kAvx2) {
     return with_avx2(
         [=] { in_squares<8, transpose_8x8>(from, from_stride, rows, columns, to, to_stride); });
   }
