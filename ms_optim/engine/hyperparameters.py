@@ -9,13 +9,19 @@ from .. import checks
 from . import arguments
 from .rule import Rule
 
+
+def _betas(name: str, value: Any) -> tuple[float, ...]:
+    if isinstance(value, list | tuple) and len(value) > 2:  # as Adan has
+        return tuple(checks.fraction(f"{name}[{n}]", beta) for n, beta in enumerate(value))
+    return arguments.betas(name, value)
+
+
 _CHECKS: dict[str, Any] = {
-    "betas": arguments.betas,
+    "betas": _betas,
     "momentum": checks.fraction,
     "eps": lambda name, value: checks.number(name, value, positive=True),
 }
 KEYS = tuple(_CHECKS)
-CYCLED_BETA2 = 0.99  # DeepSpeed's OneCycle sets it along with β₁
 
 
 def for_groups(
@@ -34,6 +40,8 @@ def for_groups(
             continue
         values = {key: _CHECKS[key](f"{name}: {key}", given[key]) for key in KEYS if key in given}
         values = {key: value for key, value in values.items() if hasattr(rule, key)}
+        if "betas" in values and len(values["betas"]) != len(wanted := getattr(rule, "betas", ())):
+            raise ValueError(f"{name}: {rule.name} takes {len(wanted)} betas, not {given['betas']}")
         taken |= {(id(given), key) for key in values}
         identity = id(rule), *values.items()
         if identity not in copies:
@@ -50,11 +58,12 @@ def for_groups(
     return result
 
 
-def with_momentum(rule: Rule, momentum: Any) -> Rule:
+def with_momentum(rule: Any, momentum: Any) -> Rule:
     """The rule with this as its `momentum`, or as the first of its `betas`."""
     if hasattr(rule, "momentum"):
         return replaced(rule, momentum=momentum)
-    return replaced(rule, betas=(momentum, CYCLED_BETA2))
+    others = rule.cycled_betas if hasattr(rule, "cycled_betas") else rule.betas[1:]
+    return replaced(rule, betas=(momentum, *others))
 
 
 def has_momentum(rule: Rule) -> bool:

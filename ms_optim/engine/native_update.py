@@ -10,7 +10,7 @@ from ..native import plan
 from ..native.kernel import Kernel
 from ..native.words import NONE
 from ..offload.moments import InFile
-from .hyperparameters import CYCLED_BETA2, replaced
+from .hyperparameters import with_momentum
 from .plan import Entry
 from .settings import Settings
 from .state import State
@@ -111,8 +111,7 @@ class _Writer:
         rule, place = entry.rule, self.momenta.get(entry.index)
         key = id(rule), NONE if place is None else self.first_setting + place
         if key not in self.rules:
-            if place is not None and hasattr(rule, "betas"):
-                rule = replaced(rule, betas=(0.0, CYCLED_BETA2))
+            rule = rule if place is None else with_momentum(rule, 0.0)
             self.rules[key] = len(self.rules), plan.rule_fields(rule, key[1])
         return self.rules[key][0]
 

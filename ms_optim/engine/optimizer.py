@@ -13,7 +13,7 @@ from ..model.protocol import MuonModel, check_model
 from ..model.routing import MAX_LOGITS, Route, route_network
 from ..native.kernel import choose_backend
 from ..offload import Offload
-from ..parallel import ShardLayout
+from ..parallel import ShardLayout, world_size
 from ..parallel.agreement import compare
 from ..tensors import overwrite
 from ..tuples import each
@@ -102,6 +102,7 @@ class Optimizer(GroupedOptimizer):
         kept = [*placeholders, *(slot.parameter for slot in self._state.slots)]
         self.state_parameters = ParameterTuple({id(param): param for param in kept}.values())
         self.clip: Any = None
+        self.zero = Tensor(0.0, ms.float32)
         self.broadcasts = plan_broadcasts(self.entries, self.parameters, self.bucket_size)
         self._make_settings(lr_scales)
         self._settings_changed()
@@ -138,11 +139,20 @@ class Optimizer(GroupedOptimizer):
 
     def _settings_changed(self) -> None:
         self.update = Update(self.entries, self._state, self.settings, self.bucket_size)
+        self.ranks_differ = world_size() > 1 and bool(self.owners)  # in the programs that they run
 
     def construct(self, *gradients: Any) -> Tensor:
         """Update the parameters, from their gradients as one tuple or as separate arguments."""
         grads = _unpack(gradients)
         _check_in_graph(self._names, self._shapes, each(_describe, grads))
+        if self.ranks_differ:
+            # The compiler would drop the reduction of a gradient that this rank does not use, and
+            # start the others in the order of their use. So all of them come first, in one order.
+            reduced = ops.assign(self.global_step, ops.depend(self.global_step + 0, grads))
+            return ops.depend(ops.depend(self.zero, reduced), self.run(grads))
+        return self.run(grads)
+
+    def run(self, grads: tuple[Tensor, ...]) -> Tensor:
         done = self.update(grads, self.settings())
         if self.clip is not None:
             done = ops.depend(done, self.clip())
@@ -196,9 +206,18 @@ class Optimizer(GroupedOptimizer):
         return result
 
     def check_ranks_agree(self) -> None:
-        """Raise on every rank if they differ in `shard_state`. All must call this together."""
-        keepers = {e.name: {"kept by": list(e.keepers)} for e in self.entries if e.keepers}
-        compare(lambda: {"shard_state": self.shard_state, **keepers})
+        """Raise on every rank if they would exchange different things. All must call this."""
+        facts: dict[str, Any] = {"shard_state": self.shard_state}
+        if self.owners:
+            facts["bucket_size"] = self.bucket_size
+            for entry in self.entries:
+                layout = entry.layout
+                facts[entry.name] = {
+                    "rule": entry.rule_name,
+                    "shard": [layout.local_shape, layout.tp, layout.tp_dim, layout.op],
+                    "kept by": list(entry.keepers or ()),
+                }
+        compare(lambda: facts)
 
     def check_offload(self) -> None:
         """Raise OSError if reading or writing the offloaded state has failed."""

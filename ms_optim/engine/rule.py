@@ -1,7 +1,7 @@
 """The bases of every update rule. docs/rules.md shows how to write one."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import mindspore as ms
 from mindspore import Tensor
@@ -10,6 +10,13 @@ from .. import checks
 
 Shape = tuple[int, ...]
 Tensors = tuple[Tensor, ...]
+Method = TypeVar("Method")
+
+
+def takes_scale_in_rate(apply: Method) -> Method:
+    """Marks an `apply` for which scaling `lr` is the same as scaling `x`, and so spares a pass."""
+    vars(apply)["takes_scale_in_rate"] = True
+    return apply
 
 
 @ms.jit_class
@@ -77,8 +84,9 @@ class MatrixRule(Rule):
         """Graph code: the batch and its `row_slot`, of shape (count, rows, 1), made anew."""
         return x, state
 
+    @takes_scale_in_rate
     def apply(self, p: Tensor, x: Tensor, lr: Tensor, decay: Tensor) -> Tensor:
-        """Graph code: the new weight. `lr` holds the scale, and `decay` is rate × weight decay."""
+        """Graph code: the new weight, from the scaled update. `decay` is lr × weight decay."""
         return p * (1 - decay) - lr * x
 
     def piece_scales(self, matrices: Sequence[tuple[int, int]]) -> Sequence[float]:

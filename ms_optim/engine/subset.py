@@ -110,7 +110,14 @@ def _kept(on_cpu: bool, label: str, result: Any, like: Tensor, state: Any) -> Te
     if not state:
         return value
     check_shapes(label, "state", each(shape_of, tuple(new)), each(shape_of, state))
-    return ops.depend(value, each(ops.partial(store, on_cpu), state, tuple(new)))
+    value, new = _read_now(value), each(_read_now, tuple(new))
+    return ops.depend(value, each(ops.partial(store, on_cpu), state, new))
+
+
+def _read_now(value: Tensor) -> Tensor:
+    """An old state that a rule hands on is still its Parameter, which is about to be written."""
+    # A copy that the compiler does not simplify away, as it does x · 1.
+    return ops.maximum(value, value) if isinstance(value, Parameter) else value
 
 
 def shape_of(value: Any) -> Any:

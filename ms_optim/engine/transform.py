@@ -16,7 +16,8 @@ from .subset import check_shapes, shape_of
 
 def outer_scale(entry: Entry) -> float:
     """The part of the pieces' scales that is left to the last stage, where it costs nothing."""
-    return 1.0 if entry.row_slot else entry.pieces[-1].scale
+    folds = hasattr(entry.rule.apply, "takes_scale_in_rate") and not entry.row_slot
+    return entry.pieces[-1].scale if folds else 1.0
 
 
 @ms.jit_class

@@ -147,5 +147,6 @@ def _is_in_file(entry: Entry, state: State) -> bool:
 
 
 def _describe(entry: Entry) -> str:
-    iterates = entry.rule.backend == "native" and hasattr(entry.rule, "newton_schulz")
-    return "graph, native iteration" if iterates else "graph"
+    if entry.rule.backend != "native" or not hasattr(entry.rule, "newton_schulz"):
+        return "graph"
+    return "graph, native iteration" + (" if called" if entry.rule.overrides_transform else "")

@@ -10,12 +10,15 @@ from ..newton_schulz.coefficients import with_restarts
 from . import words
 
 Fields = dict[str, Any]
+_METHODS = ("update", "moments", "correction", "direction", "transform", "normalize_rows", "apply")
 
 
 def has_kernel(rule: Any) -> bool:
-    """Whether a kernel does exactly what `rule` does. None serves a subclass."""
-    patched = any(callable(getattr(type(rule), name, None)) for name in vars(rule))
-    return _path(rule) in _KERNELS and not patched
+    """Whether a kernel does exactly what `rule` does. None serves a subclass, or a patch."""
+    methods = (getattr(rule, name) for name in _METHODS if hasattr(rule, name))
+    return _path(rule) in _KERNELS and all(
+        getattr(method, "__module__", "").startswith("ms_optim.") for method in methods
+    )
 
 
 def rule_fields(rule: Any, momentum_at: int = words.NONE) -> Fields:
@@ -59,14 +62,15 @@ def _lamb(rule: Any, momentum_at: int) -> Fields:
 
 def _muon(cautious: bool) -> Callable[[Any, int], Fields]:
     def fields(rule: Any, momentum_at: int) -> Fields:
-        steps = with_restarts(rule.triples, rule.precision)
+        precision = rule.newton_schulz.precision
+        steps = with_restarts(rule.newton_schulz.triples, precision)
         return {
             "kernel": "muon",
             "momentum": (momentum_at, float(rule.momentum)),
             "nesterov": rule.nesterov,
             "cautious_decay": cautious,
             "neuron_beta": float(rule.neuron_beta) if rule.row_slot else -1.0,
-            "iteration": words.iteration(rule.precision, steps),
+            "iteration": words.iteration(precision, steps),
         }
 
     return fields

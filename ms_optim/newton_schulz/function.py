@@ -57,6 +57,7 @@ class NewtonSchulz:
     """`iteration(x, backend)` orthogonalises a batch (count, rows, columns), and keeps its type."""
 
     def __init__(self, triples: Sequence[Triple], precision: str) -> None:
+        self.triples, self.precision = tuple(triples), precision
         self.in_graph = Iteration(triples, precision)
         steps = with_restarts(triples, precision)
         self.plan = Tensor(words.encode(words.iteration(precision, steps)))

@@ -15,6 +15,7 @@ class MomentRule(Rule):
     """What Adam and Lamb share: two running means, and the correction of their start at zero."""
 
     slots: tuple[str, ...] = ("adam_m", "adam_v")
+    cycled_betas = (0.99,)  # the β₂ that DeepSpeed's OneCycle sets when it cycles β₁
 
     def __init__(self, betas: Any, eps: float, bias_correction: bool) -> None:
         self.betas = arguments.betas("betas", betas)
@@ -38,7 +39,10 @@ def _log(beta: float) -> float:
 
 
 class AdamRule(MomentRule):
-    """The rule of `Adam`, with its arguments."""
+    """The rule of `Adam`, with its arguments.
+
+    On a CPU, a kernel runs in place of this exact class. To change the rule, subclass it.
+    """
 
     def __init__(
         self,

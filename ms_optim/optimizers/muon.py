@@ -1,5 +1,6 @@
 """Muon, and its variants."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from mindspore import Parameter, Tensor, ops
 from .. import checks
 from ..engine import arguments
 from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
-from ..engine.rule import MatrixRule, Tensors
+from ..engine.rule import MatrixRule, Tensors, takes_scale_in_rate
 from ..model.protocol import MuonModel
 from ..newton_schulz import coefficients
 from ..newton_schulz.function import NewtonSchulz, choose_precision
@@ -22,7 +23,11 @@ SCALINGS = ("match_adamw", "original", "unit_rms")
 
 
 class MuonRule(MatrixRule):
-    """The update of a matrix, with the arguments of `Muon`. A variant overrides one method."""
+    """The update of a matrix, with the arguments of `Muon`.
+
+    A variant is a subclass that overrides one method. On a CPU, a kernel runs in place of the
+    exact classes of this file, so an edit here shows only with `backend="graph"`.
+    """
 
     slots = ("muon_m",)
 
@@ -42,6 +47,7 @@ class MuonRule(MatrixRule):
             return math.sqrt(rows / columns)
         return self.scaling(rows, columns)
 
+    @takes_scale_in_rate
     def apply(self, p: Tensor, x: Tensor, lr: Tensor, decay: Tensor) -> Tensor:
         return p * (1 - decay) - lr * x
 
@@ -59,9 +65,8 @@ class MuonRule(MatrixRule):
     ) -> None:
         self.momentum = checks.fraction("momentum", momentum)
         self.nesterov = checks.flag("nesterov", nesterov)
-        self.triples = coefficients.resolve(ns_coefficients, ns_steps)
-        self.precision = choose_precision(precision)
-        self.newton_schulz = NewtonSchulz(self.triples, self.precision)
+        triples = coefficients.resolve(ns_coefficients, ns_steps)
+        self.newton_schulz = NewtonSchulz(triples, choose_precision(precision))
         self.scaling: Any = scaling
         if not callable(scaling):
             checks.choice("scaling", scaling, SCALINGS)
@@ -75,10 +80,13 @@ class MuonRule(MatrixRule):
         return super().piece_scales([matrices[-1]] * len(matrices) if last else matrices)
 
     @property
+    def overrides_transform(self) -> bool:
+        return type(self).transform is not MuonRule.transform
+
+    @property
     def transform_dtype(self) -> Any:
         # The iteration starts by rounding to its own type. Another transform may need more.
-        is_ours = type(self).transform is MuonRule.transform
-        return self.newton_schulz.in_graph.dtype if is_ours else ms.float32
+        return ms.float32 if self.overrides_transform else self.newton_schulz.in_graph.dtype
 
 
 class NorMuonRule(MuonRule):
@@ -101,6 +109,7 @@ class NorMuonRule(MuonRule):
 class CautiousMuonRule(MuonRule):
     """Cautious weight decay: decay only the entries where x and p do not differ in sign."""
 
+    @takes_scale_in_rate
     def apply(self, p: Tensor, x: Tensor, lr: Tensor, decay: Tensor) -> Tensor:
         agrees = (ops.sign(x) * ops.sign(p) >= 0).astype(ms.float32)
         return p * (1 - decay * agrees) - lr * x
@@ -136,7 +145,8 @@ class Muon(MatrixOptimizer):
         scaling: X's factor: "match_adamw", as above; "original", √max(1, rows/columns);
             "unit_rms", √(rows/columns); or a function of (rows, columns).
         adamw_lr_scale: The AdamW part's share of the rate.
-        rule: A subclass of `MuonRule` that takes its place, and is built with these arguments.
+        rule: A variant of `MuonRule`: a subclass, which is built with these arguments, or an
+            instance, which has its own.
 
     The other arguments and the `options` are `Optimizer`'s.
 
@@ -167,10 +177,13 @@ class Muon(MatrixOptimizer):
         cautious_decay: bool = False,
         scaling: Scaling = "match_adamw",
         adamw_lr_scale: float = 1.0,
-        rule: type[MuonRule] | None = None,
+        rule: MuonRule | type[MuonRule] | None = None,
         **options: Any,
     ) -> None:
-        muon = _variant(rule, neuron_beta is not None, cautious_decay)(
+        muon = _variant(
+            rule,
+            neuron_beta=neuron_beta,
+            cautious_decay=checks.flag("cautious_decay", cautious_decay),
             momentum=momentum,
             nesterov=nesterov,
             ns_steps=ns_steps,
@@ -179,7 +192,6 @@ class Muon(MatrixOptimizer):
             scaling=scaling,
             matched_adamw_rms=matched_adamw_rms,
             piece_scale=piece_scale,
-            **({} if neuron_beta is None else {"neuron_beta": neuron_beta}),
         )
         adamw = AdamWRule(
             arguments.betas("adamw_betas", adamw_betas),
@@ -196,9 +208,9 @@ class Muon(MatrixOptimizer):
             model=model,
             **options,
         )
-        self.precision, self.piece_scale = muon.precision, piece_scale
-        self.ns_steps = len(muon.triples)
-        self.muon_m = self.state_of("muon_m")
+        self.precision, self.piece_scale = muon.newton_schulz.precision, muon.piece_scale
+        self.ns_steps = len(muon.newton_schulz.triples)
+        self.muon_m = self.state_of("muon_m") if "muon_m" in muon.slots else ()
         self.moments1, self.moments2 = self.state_of("adam_m"), self.state_of("adam_v")
         self.use_muon = tuple(entry.needs_matrices for entry in self.entries)
 
@@ -208,16 +220,21 @@ class Muon(MatrixOptimizer):
         return tuple(self._state.rows.values())
 
 
-def _variant(rule: Any, normalizes: bool, cautious: bool) -> Any:
-    bases = [CautiousMuonRule] * checks.flag("cautious_decay", cautious) + [
-        NorMuonRule
-    ] * normalizes
-    if rule is None:
-        return CautiousNorMuonRule if len(bases) == 2 else next(iter(bases), MuonRule)
+def _variant(rule: Any, **options: Any) -> MuonRule:
+    """The rule that `Muon`'s arguments ask for."""
+    if isinstance(rule, MuonRule):
+        defaults = inspect.signature(Muon.__init__).parameters
+        for key, value in options.items():
+            if not isinstance(value, type(defaults[key].default)) or value != defaults[key].default:
+                raise ValueError(f"{key} would not reach {rule.name}; pass it to the rule itself")
+        return rule
+    bases: list[Any] = [CautiousMuonRule] if options.pop("cautious_decay") else []
+    if options["neuron_beta"] is None:
+        del options["neuron_beta"]
+    else:
+        bases.append(NorMuonRule)
+    rule = rule or (CautiousNorMuonRule if len(bases) == 2 else next(iter(bases), MuonRule))
     for base in (MuonRule, *bases):
         if not isinstance(rule, type) or not issubclass(rule, base):
-            raise TypeError(
-                f"with these arguments, rule must be a subclass of {base.__name__}, but got "
-                f"{rule!r}; an instance goes in a group, under the key 'rule'"
-            )
-    return rule
+            raise TypeError(f"with these arguments, rule must be a {base.__name__}, not {rule!r}")
+    return rule(**options)

@@ -87,6 +87,45 @@ def test_a_subclass_never_runs_as_its_base(library):
     assert error(changes[1], -0.02 * np.sign(grads[1])) < 1e-4
 
 
+def test_a_patched_rule_has_no_kernel(monkeypatch):
+    monkeypatch.setattr(MuonRule, "transform", lambda self, x: x)
+    assert not plan.has_kernel(MuonRule())
+
+
+@pytest.mark.parametrize("mode", [ms.GRAPH_MODE, ms.PYNATIVE_MODE])
+def test_a_rule_may_hand_an_old_state_on(mode):
+    class Delayed(Rule):
+        slots = ("last", "before")
+
+        def update(self, p, g, state, lr, wd, step):
+            return state[1], (g, state[0])
+
+    ms.set_context(mode=mode)
+    optimizer = Optimizer(parameters({"b": (2,)}), Delayed())
+    for value in (1, 10, 100):
+        optimizer(tensors([np.full(2, value, np.float32)]))
+    held = optimizer.parameters, optimizer.state_of("before"), optimizer.state_of("last")
+    assert [array(each[0])[0] for each in held] == [1, 10, 100]
+
+
+def test_a_variants_own_apply_gets_the_scaled_update_and_the_plain_rate():
+    class Capped(MuonRule):
+        slots = ("own_m",)
+
+        def __init__(self, cap):
+            super().__init__()
+            self.cap = cap
+
+        def apply(self, p, x, lr, decay):
+            return p - lr * ops.minimum(x, self.cap)
+
+    (change,) = moved(Muon(parameters({"w": (6, 14)}), 0.5, rule=Capped(0.1)))
+    x = oracle.orthogonalize(normal((6, 14), [0, 0, 1])) * 0.2 * 14**0.5
+    assert error(change, -0.5 * np.minimum(x, 0.1)) < 1e-4
+    with pytest.raises(ValueError, match="momentum would not reach Capped"):
+        Muon(parameters(SHAPES), momentum=0.5, rule=Capped(0.1))
+
+
 def test_each_name_in_the_kernel_table_is_a_rule():
     for path in plan._KERNELS:
         assert plan.has_kernel(rule_named(path.rpartition(".")[2])())

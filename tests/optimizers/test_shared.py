@@ -85,15 +85,17 @@ def test_groups_rate_lists_and_schedules_reach_their_own_parameters(name, backen
 @every
 def test_one_cycle_moves_the_momentum(name, backend):
     params = parameters({"w": (6, 14)})
+    options = {"betas": (0.9, 0.6)} if name == "Lion" else {}  # only Adam's β₂ becomes 0.99
     (rule,) = references(name, map(array, params))
     schedule = OneCycle(0.01, 0.05, cycle_first_step_size=2, cycle_min_mom=0.5)
 
     def before(step):
         momentum = [0.5, 0.7, 0.5, 0.7][step]
         rule.learning_rate = [0.01, 0.03, 0.05, 0.03][step]
-        rule.momentum, rule.betas = momentum, (momentum, 0.99)
+        rule.momentum, rule.betas = momentum, (momentum, 0.6 if options else 0.99)
 
-    follow(build(name, params, learning_rate=schedule, backend=backend), [rule], before=before)
+    optimizer = build(name, params, learning_rate=schedule, backend=backend, **options)
+    follow(optimizer, [rule], before=before)
 
 
 @pytest.mark.parametrize("dtype", [ms.float16, ms.bfloat16])

@@ -196,6 +196,32 @@ def test_sixteen_replicas_that_shard_their_state_match_one():
     assert sum(np.shape(state.get("muon_m.a")) == (4, 6) for state in cluster.state) == 1
 
 
+class FourWeights(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d = (Parameter(normal((4, 4)), name) for name in "abcd")
+
+    def construct(self, a, b, c, d):
+        return (self.a * a).sum() + (self.b * b).sum() + (self.c * c).sum() + (self.d * d).sum()
+
+
+def in_the_stock_cell():
+    network = FourWeights()
+    optimizer = Muon(network.trainable_params(), precision="float32", shard_state=True)
+    return Job(nn.TrainOneStepCell(network, optimizer), [Tensor(normal((4, 4)))] * 4)
+
+
+def test_the_stock_cell_reduces_every_gradient_in_one_order_whoever_keeps_it():
+    context = {"parallel_mode": "data_parallel", "gradients_mean": True}
+    cluster = Cluster(compile_ranks(in_the_stock_cell, 2, **context))
+    cluster.load(dict.fromkeys("abcd", normal((4, 4))))
+    grads = normal((2, 4, 4, 4), 1)
+    cluster.call([list(own) for own in grads])
+    for name, mean in zip("abcd", grads.mean(0)):
+        expected = OracleMuon(normal((4, 4))).step(mean)
+        assert error(cluster.whole(name), expected, normal((4, 4))) < 1e-4
+
+
 UNEVEN = {"big": (16, 16), "a": (3, 4), "b": (3, 4), "c": (4, 3), "whole": (5, 5)}
 
 
