@@ -19,6 +19,7 @@ class RateTable(nn.Cell):
     Args:
         sources: The distinct sources. Each is evaluated once, however many rates share it.
         places: For each rate, the place of its source.
+        factors: Each rate's first multiplier.
 
     Attributes:
         multipliers: One Parameter for each rate, so that changing it compiles nothing.
@@ -26,20 +27,24 @@ class RateTable(nn.Cell):
     """
 
     def __init__(
-        self, index: UpdateIndex, sources: Sequence[Source], places: Sequence[int]
+        self,
+        index: UpdateIndex,
+        sources: Sequence[Source],
+        places: Sequence[int],
+        factors: Sequence[float],
     ) -> None:
         super().__init__(auto_prefix=False)
         self.index, self.places = index, tuple(places)
         self.sources = nn.CellList(list(sources), auto_prefix=False)
         self.scheduled = any(source.scheduled for source in sources)
         self.records = False
-        self._factors = [1.0] * len(places)
+        self._factors = list(factors)
         # Past Cell's registry, so that they are not taken for state. No enclosing Cell prefixes
         # their names then, and two optimizers in one graph need different ones.
         prefix = f"rates.{next(_tables)}"
         self.__dict__.update(
-            multipliers=_scalars(f"{prefix}.multiplier", 1.0, len(places)),
-            used=_scalars(f"{prefix}.used", 0.0, len(places)),
+            multipliers=_scalars(f"{prefix}.multiplier", factors),
+            used=_scalars(f"{prefix}.used", [0.0] * len(places)),
         )
 
     def construct(self) -> tuple[Tensor, ...]:
@@ -65,14 +70,16 @@ class RateTable(nn.Cell):
 
     def start_recording(self) -> None:
         """From now on, what is compiled records the rates in `used`. They start from 0."""
-        self.records = True
-        for used in self.used:
+        for used in self.used if self.records else ():
             overwrite(used, Tensor(0, ms.float32))
+        self.records = True
 
     def set_multiplier(self, place: int, factor: float) -> None:
         self._factors[place] = factor
         overwrite(self.multipliers[place], Tensor(factor, ms.float32))
 
 
-def _scalars(name: str, value: float, count: int) -> tuple[Parameter, ...]:
-    return tuple(Parameter(Tensor(value, ms.float32), f"{name}.{n}", False) for n in range(count))
+def _scalars(name: str, values: Sequence[float]) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(Tensor(x, ms.float32), f"{name}.{n}", False) for n, x in enumerate(values)
+    )

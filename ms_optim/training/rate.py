@@ -5,6 +5,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
+from ..engine.sources import Source
 from .adapter import Adapter
 
 
@@ -23,17 +24,15 @@ class Rate(nn.Cell):
         self.scheduled, self.stock = schedule is not None, optimizer.is_stock
         self.advances = self.scheduled and not by_epoch
         rates = optimizer.rates
-        rates.follow(schedule, self.position)
+        self.ratios = tuple(rates.follow(schedule, self.position))
+        self.schedule = Source(schedule) if self.scheduled else None
         self.table = rates.table
         self.table.start_recording()
-        if rates.following:
-            self.schedule = rates.following.schedule
-            self.ratios = tuple(rates.following.ratios[source] for source in self.table.sources)
         if (momentum := getattr(schedule, "momentum_schedule", None)) is not None:
             optimizer.cycle_momentum(_At(momentum, self.position))
 
     def construct(self) -> None:
-        if self.scheduled:
+        if self.schedule is not None:
             rate = self.schedule(self.position)
             for source, ratio in zip(self.table.sources, self.ratios):
                 ops.assign(source.value, rate * ratio)

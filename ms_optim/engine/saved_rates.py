@@ -1,0 +1,84 @@
+"""What a checkpoint keeps of rates: how each group was set up, and what the run made of that."""
+
+import math
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor
+
+from ..tensors import overwrite
+from .rate_group import RateGroup
+from .sources import declared_peak
+
+
+def record(groups: Collection[RateGroup]) -> dict[str, Any]:
+    """The groups as JSON, by their parameters' names."""
+    records = []
+    used: dict[str, float] = {}
+    for group in groups:
+        records.append(
+            {
+                "parameters": [param.name for param, _ in group.parameters],
+                "settings": _settings(group),
+                "constant": group.constant if group.is_constant else None,
+                "factor": group.factor,
+            }
+        )
+        rates = {place: float(group.table.used[place].asnumpy()) for place in group.shares}
+        used |= {p.name: rates[at] for p, at in group.parameters if math.isfinite(rates[at])}
+    return {"groups": records, "used": used}
+
+
+def restore(groups: Collection[RateGroup], saved: Mapping[str, Any], has_run: bool) -> None:
+    """Take back what the run had changed, for each group whose settings are still the same."""
+    records = {name: group for group in saved["groups"] for name in group["parameters"]}
+    for group in groups:
+        for place, name in {place: param.name for param, place in group.parameters}.items():
+            overwrite(group.table.used[place], Tensor(saved["used"].get(name, 0), ms.float32))
+        found = [records[param.name] for param, _ in group.parameters if param.name in records]
+        settings = _settings(group)
+        if not found or any(each["settings"] != settings for each in found):
+            continue
+        states = {(each["constant"], each["factor"]) for each in found}
+        if len(states) > 1:
+            warnings.warn(
+                f"the saved run had changed the rates of the parameters of {group.name!r} in "
+                "different ways, and one group cannot; it goes on at "
+                f"{group.unchanged_rate() * group.factor:g}",
+                stacklevel=2,
+            )
+            continue
+        ((constant, factor),) = states
+        # A rate that was set between building and loading is the user's, and stays.
+        if has_run or factor != 1 or constant not in (None, group.built_with):
+            if constant is not None:
+                group.set_constant(constant)
+            group.set_factor(factor)
+
+
+def restore_format1(groups: Collection[RateGroup], saved: Mapping[str, float]) -> None:
+    """It names constants by position, and does not say who changed one. The lower is the safer."""
+    named = {group.source.value.name: group for group in groups if group.is_constant}
+    if sorted(group.constant for group in named.values()) == sorted(saved.values()):
+        return
+    for name, group in named.items():
+        if saved.get(name, rate := group.constant) != rate:
+            group.set_constant(min(saved[name] or rate, rate))
+            warnings.warn(
+                f"the checkpoint has {name} at {saved[name]:g} and the optimizer at {rate:g}; its "
+                f"old format does not say which is meant, so training goes on at "
+                f"{group.constant:g}; set step.rates to choose",
+                stacklevel=2,
+            )
+
+
+def _settings(group: RateGroup) -> list[Any]:
+    """What the user chose for a group, in terms that do not depend on the other groups."""
+    source, ratio = group.driver
+    schedule = None
+    if source.scheduled:
+        peak = declared_peak(source.value)
+        schedule = [source.describe(), None if peak is None else f"{peak * ratio:.5g}"]
+    return [schedule, group.built_with, group.scale]
