@@ -15,17 +15,19 @@ def has_marks(program: Program) -> bool:
 
 
 def update_branch(program: Program) -> list[Node]:
-    """The nodes of the branch that a step takes when nothing has overflowed."""
+    """The nodes of the branch that advances `global_step`, or all if there are no branches."""
     if not program.functions:
         return program.main.nodes
-    branches = [
-        graph.nodes
-        for graph in program.functions.values()
-        if any(writes(node.kind) and "optimizer" in node.scope for node in graph.nodes)
-    ]
-    if len(branches) != 1:
-        raise ValueError(f"the optimizer's writes lie in {len(branches)} branches, and not in one")
-    return branches[0]
+    pending = [(program.main, "global_step")]  # a graph, and its name for that Parameter
+    for graph, name in pending:
+        for node in graph.nodes:
+            if writes(node.kind) and node.inputs[0] == name:
+                return graph.nodes
+            if node.kind in ("Partial", "Call") and node.inputs[0] in program.functions:
+                called = program.functions[node.inputs[0]]
+                passed = zip(called.inputs, node.inputs[1:])
+                pending += [(called, own) for own, given in passed if given == name]
+    raise ValueError("the program has branches, and none of them advances global_step")
 
 
 def update_nodes(program: Program) -> list[Node]:

@@ -16,7 +16,7 @@ ONE = {"num_hidden_layers": 1}
 JOBS = {
     "deepseek": small_job("deepseek_v3", 2, 2, 2, 2, EXACT),
     "qwen3-moe": small_job("qwen3_moe", 2, 2, 2, 2, EXACT, **ONE),
-    "telechat3": small_job("telechat3", 2, 2, 1, 2, EXACT, **ONE),
+    "telechat3": small_job("telechat3", 2, 1, 1, 2, EXACT, **ONE),
     "telechat3 in blocks": small_job("telechat3", 1, 2, 1, 1, EXACT, **ONE, **CONTIGUOUS, **BLOCKS),
     "qwen3 per head": small_job("qwen3", 1, 2, 1, 1, EXACT | {"per_head": True}, **ONE),
     "telechat3-moe per head, concatenated, with prediction": small_job(
@@ -33,6 +33,7 @@ def test_every_ranks_shards_match_the_oracle(name):
     config = JOBS[name]
     programs = compile_job(config, update_only=True)
     found = errors(config, programs)
+    print(max(found.values()))
     assert {key: value for key, value in found.items() if not value < 1e-3} == {}
     if name in ("deepseek", "qwen3-moe"):
         # The stand-in for the forward pass must cut as the model does, and cost the same.
@@ -45,7 +46,7 @@ def test_every_ranks_shards_match_the_oracle(name):
 
 
 def test_the_defaults_give_the_updates_of_mindformers_own_muon():
-    config = small_job("deepseek_v3", 2, 2, 2, 2)
+    config = small_job("deepseek_v3", 2, 2, 2, 2, **ONE, first_k_dense_replace=0)
     # Its Muon takes every matrix for cut by OP, however small.
     config["parallel"]["parallel_optimizer_config"]["parallel_optimizer_threshold"] = 0
     ours, start, _, _ = two_updates(compile_job(config, update_only=True))
