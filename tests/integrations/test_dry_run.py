@@ -45,17 +45,17 @@ def test_without_mindformers_it_says_what_to_install(refusal, monkeypatch):
     [
         (None, "job.yaml"),
         ("a: [1,\nb: {", "job.yaml is not valid YAML"),
-        ("", "must hold a YAML mapping"),
+        ("- 1", "must hold a YAML mapping"),
         ("a: !!python/name:os.getcwd", "job.yaml is not valid YAML"),
         ("a: &a [*a]", "nested deeper"),
-        ("[" * 5000, "nested deeper"),
+        ("- " * 5000, "nested deeper"),
         (
             "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25)),
             "over the limit",
         ),
         ("base_config: job.yaml", "leads in a circle"),
     ],
-    ids=["missing", "malformed", "empty", "tag", "cycle", "deep", "aliases", "own base"],
+    ids=["missing", "malformed", "list", "tag", "cycle", "deep", "aliases", "own base"],
 )
 def test_a_bad_file_gets_one_line(refusal, text, message):
     if text is not None:

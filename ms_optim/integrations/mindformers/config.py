@@ -176,6 +176,9 @@ def cut_layers(config: Config, layers: int) -> list[str]:
 
     stages = min(parallel_size(config, "pipeline_stage"), layers)
     change("parallel_config.pipeline_stage", stages, 1)
+    # More micro-batches only lengthen the compile.
+    batches = min(parallel_size(config, "micro_batch_num"), stages)
+    change("parallel_config.micro_batch_num", batches, 1)
     rounds = checks.integer("pp_interleave_num", get(config, f"{_MODEL}.pp_interleave_num", 1))
     if stages == 1 or layers < stages * rounds:
         change(f"{_MODEL}.pp_interleave_num", rounds := 1, 1)
