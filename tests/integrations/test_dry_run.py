@@ -1,5 +1,6 @@
 """`dry-run`, and MindFormers' own wrappers and configs around our optimizers."""
 
+import json
 import resource
 from functools import partial
 from importlib.util import find_spec
@@ -167,10 +168,15 @@ def build_without_operators(config):
 
 @needs_mindformers
 @pytest.mark.parametrize("name", ["pretrain", "finetune"])
-def test_building_for_671b_runs_no_operator_and_takes_little_memory(name):
+def test_building_for_671b_runs_no_operator_and_takes_little_memory(name, tmp_path):
     wheel = Path(find_spec("mindformers").origin).parents[1]
     config = configs.read(wheel / f"configs/deepseek3/{name}_deepseek3_671b.yaml")
     config["optimizer"] = {"type": "Muon"}
+    if name == "finetune":  # it takes the sizes from a download, and they are the defaults
+        model = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
+        (tmp_path / "config.json").write_text(json.dumps(model))
+        (tmp_path / "generation_config.json").write_text("{}")
+        config["pretrained_model_dir"] = str(tmp_path)
     world, work = configs.world_size(config), partial(build_without_operators, config)
     ((matrices, on_host, peak),) = on_ranks(work, world, [world - 1], preload=["mindformers"])
     assert matrices > 50
