@@ -38,7 +38,9 @@ def update_nodes(program: Program) -> list[Node]:
     marks = {name: name.removeprefix(MARK) for name in program.parameters if name.startswith(MARK)}
     if not marks:
         raise ValueError("the program has no marked gradients; compile a simulation.Step")
-    from_batch, from_gradient, after_gradient = set(program.main.inputs), set(), set()
+    from_batch = set(program.main.inputs)
+    from_gradient: set[str] = set()
+    after_gradient: set[str] = set()
     nodes, needed = [], set()
     for node in program.main.nodes:
         if node.kind in ("Load", "Cast", "Depend") and node.inputs[0] in marks:

@@ -31,7 +31,12 @@ _COMMON = {
     "gated_linear_unit": True,
     "hidden_dropout": 0.0,
 }
-_MOE = {"moe_intermediate_size": 28, "num_experts_per_tok": 2, "moe_grouped_gemm": True, "routed_scaling_factor": 1.5}
+_MOE = {
+    "moe_intermediate_size": 28,
+    "num_experts_per_tok": 2,
+    "moe_grouped_gemm": True,
+    "routed_scaling_factor": 1.5,
+}
 _GROUPED = {"num_key_value_heads": GROUPS, "head_dim": HEAD, "position_embedding_type": "rope"}
 _LATENT = _MOE | {
     "n_routed_experts": EXPERTS,

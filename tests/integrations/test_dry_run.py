@@ -121,7 +121,7 @@ def test_it_reports_a_last_stage_beside_mindformers_and_leaves_no_files(command)
     lines = {line.split("  ")[0]: " ".join(line.split()) for line in result.out.splitlines()}
     layer = "decoder.layers.1."
     assert lines[layer + "mlp.experts.weight1"].endswith(
-        "192×56 Muon 2 of 48×28 dim 0 in 2, OP 2 -"
+        "192×56 Muon 2 of 48×28 dim 0 in 2, OP 2 7"
     )
     assert (
         "96×20 Muon 64×20, 32×20 dim 0 in 2 "

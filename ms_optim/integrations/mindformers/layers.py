@@ -31,7 +31,8 @@ class Heads:
 
 def splits(model: Any, per_head: bool) -> dict[str, Fused | Experts]:
     """The split of each weight that holds several matrices, by name."""
-    config, found = model.get_gpt_transformer_config(), {}
+    config = model.get_gpt_transformer_config()
+    found: dict[str, Fused | Experts] = {}
     for _, cell in model.cells_and_names():
         if _is(cell, "FFNGroupedGEMM"):
             found[cell.weight1.name] = Experts(config.num_moe_experts, 2, "columns")
@@ -74,7 +75,7 @@ def _groups(cell: Any, config: Any) -> int:
     return 1 if _is(cell, "SelfAttentionContiguous") else config.num_query_groups
 
 
-def _first(cell: Any, *names: str) -> Parameter | None:
+def _first(cell: Any, *names: str) -> Any:
     layers = (getattr(cell, name, None) for name in names)
     return next((layer.weight for layer in layers if layer is not None), None)
 
@@ -99,8 +100,8 @@ def _latent_splits(cell: Any, config: Any, per_head: bool) -> dict[str, Fused]:
     down = _first(cell, "linear_kv_down_proj", "linear_qkv")
     parts = (config.kv_lora_rank, rotary)
     if queries := down.shape[0] - sum(parts):  # `mla_qkv_concat` puts them first
-        count = (heads, 1, 1) if per_head and query is None else None
-        return found | {down.name: Fused((queries, *parts), heads=count)}
+        counts = (heads, 1, 1) if per_head and query is None else None
+        return found | {down.name: Fused((queries, *parts), heads=counts)}
     return found | {down.name: Fused(parts)}
 
 

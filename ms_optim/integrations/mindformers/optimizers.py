@@ -89,7 +89,7 @@ def register() -> None:
 
 
 def _rule(options: dict[str, Any], eps: Any) -> Any:
-    rule = options.get("rule")
+    rule: Any = options.get("rule")
     rule = optimizers.rule_named(rule) if isinstance(rule, str) else rule
     if checks.number("eps", eps) <= floor.DEFAULT:
         return rule
