@@ -6,6 +6,7 @@ MindFormers' own optimizer. It needs no data set and no weights.
 
 import argparse
 import os
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -81,5 +82,8 @@ def _compile(config: configs.Config, rank: int, ours: bool) -> Any:
     except Exception as error:  # MindFormers and the compiler refuse a config with any class
         # The compiler's messages go on with its call stack, under a rule.
         reason = " ".join(str(error).partition("\n---")[0].split())[:600]
+        # For some, the compiler only logs the cause.
+        if logged := re.findall(r"^\[ERROR\] PARALLEL.*?\] \w+\] (.*)", str(error.__cause__), re.M):
+            reason += f" ({logged[0][:300]})"
         label = "" if type(error) in (ValueError, TypeError) else f"{type(error).__name__}: "
         raise ValueError(label + reason) from error

@@ -176,6 +176,9 @@ def cut_layers(config: Config, layers: int) -> list[str]:
 
     stages = min(parallel_size(config, "pipeline_stage"), layers)
     change("parallel_config.pipeline_stage", stages, 1)
+    op = "parallel.parallel_optimizer_config.optimizer_weight_shard_size"
+    size = checks.integer(op, get(config, op, -1), minimum=-1)
+    change(op, min(size, world_size(config)), -1)  # the compiler refuses more than the world
     # More micro-batches only lengthen the compile.
     batches = min(parallel_size(config, "micro_batch_num"), stages)
     change("parallel_config.micro_batch_num", batches, 1)
