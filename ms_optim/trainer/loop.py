@@ -243,7 +243,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         """Run the evaluation data set in float32, and return `metrics`."""
-        means = Means()
+        means = Means(self.step.objective.weight_key)
         self.require_eval_dataset()
         with self.step.evaluating():
             self.invoke_hook("before_val")

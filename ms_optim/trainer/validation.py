@@ -11,9 +11,13 @@ from ..parallel.agreement import together
 
 
 class Means:
-    """Averages each output that is one number, weighting each batch."""
+    """Averages each output that is one number, weighting each batch.
 
-    def __init__(self) -> None:
+    The output `weight_key` is the weight itself, so it is summed.
+    """
+
+    def __init__(self, weight_key: Any = None) -> None:
+        self._weight_key = weight_key
         self._sums: dict[str, float] = {}
         self._count = 0.0
 
@@ -34,7 +38,7 @@ class Means:
             count += own_count
         if not count:
             raise ValueError("eval_dataset gave no batch, or none of any weight")
-        return {key: total / count for key, total in sums.items()}
+        return {key: count if key == self._weight_key else total / count for key, total in sums.items()}
 
 
 def mean_of(value: Tensor) -> float:

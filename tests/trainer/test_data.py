@@ -91,7 +91,7 @@ def test_ragged_items_share_one_compile_and_validation_is_weighted_by_tokens(tmp
     trainer.register_hook(OptimizerHook(weight_key="count"))
     trainer.fit()
     assert [len(cell.compile_cache) for cell in trainer.step.compiled] == [1]
-    assert trainer.metrics["loss"] == pytest.approx(385 / 55)
+    assert trainer.metrics == pytest.approx({"loss": 385 / 55, "count": 55})
 
 
 def test_bad_data_is_named(tmp_path):
