@@ -1,17 +1,16 @@
 """Train a small byte-level GPT on a text file, with Muon or AdamW."""
 
 import argparse
-import hashlib
-import json
 import math
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ms_optim import checks, files, plots
+from ms_optim import checks, plots
 from ms_optim.accuracy.reference import PRECISIONS
 from ms_optim.commands import _variants, boolean
+from ms_optim.commands._resume import check_same_run
 from ms_optim.lm.config import GPTConfig
 from ms_optim.lm.text import Corpus, read_text
 
@@ -79,8 +78,8 @@ def run(args: argparse.Namespace) -> int:
         *({**options, "offload": offload}, args.accumulation_steps, args.fp16, swap, args.seed),
     )
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(args.work_dir or temporary)
-        _check_same_run(folder, args, text)
+        folder = Path(args.work_dir or temporary).expanduser()
+        check_same_run(folder, args, text, _FREE)
         curves = {args.optimizer: _train(job, corpus, folder, args.resume)}
         if args.also_unclipped:
             unclipped = {**job.options, "qk_clip_threshold": math.inf}
@@ -120,23 +119,6 @@ def _memory(args: argparse.Namespace) -> tuple[Any, Any]:
         None if args.offload is None else Offload(typed(args.offload), args.scratch),
         SwapConfig(directory=args.scratch, **targets) if args.swap or targets else None,
     )
-
-
-def _check_same_run(folder: Path, args: argparse.Namespace, text: str) -> None:
-    settings = {key: value for key, value in vars(args).items() if key not in _FREE}
-    settings["text"] = hashlib.sha256(text.encode()).hexdigest()[:12]
-    path = folder / "settings.json"
-    if (folder / "checkpoints/latest").exists():
-        if not args.resume:
-            raise ValueError(
-                f"{str(folder)!r} holds a run; add --resume, or use another --work_dir"
-            )
-        saved = json.loads(files.read_text(path, "the file", _MIB))
-        for key, value in settings.items():
-            if saved.get(key, value) != value:
-                raise ValueError(f"--{key} was {saved[key]} in the run to resume, and is {value}")
-    folder.mkdir(parents=True, exist_ok=True)
-    files.write_text(path, json.dumps(settings))
 
 
 def _train(job: Any, corpus: Corpus, folder: Path, resume: bool) -> dict[str, Any]:

@@ -1,0 +1,33 @@
+"""Making sure that a resumed command computes what the first one did."""
+
+import argparse
+import hashlib
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from ms_optim import files
+
+
+def check_same_run(
+    folder: Path, args: argparse.Namespace, text: str, free: Collection[str]
+) -> None:
+    """Keep the flags in `folder`, and refuse other ones than those of the run that it holds.
+
+    Args:
+        free: The flags that may differ, since they do not change what the run computes.
+    """
+    settings = {key: value for key, value in vars(args).items() if key not in free}
+    settings["text"] = hashlib.sha256(text.encode()).hexdigest()[:12]
+    path = folder / "settings.json"
+    if (folder / "checkpoints/latest").exists():
+        if not args.resume:
+            raise ValueError(
+                f"{str(folder)!r} holds a run; add --resume, or use another --work_dir"
+            )
+        saved = json.loads(files.read_text(path, "the file", 1 << 20))
+        for key, value in settings.items():
+            if saved.get(key, value) != value:
+                raise ValueError(f"--{key} was {saved[key]} in the run to resume, and is {value}")
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_text(path, json.dumps(settings))
