@@ -38,7 +38,9 @@ class Means:
             count += own_count
         if not count:
             raise ValueError("eval_dataset gave no batch, or none of any weight")
-        return {key: count if key == self._weight_key else total / count for key, total in sums.items()}
+        return {
+            key: count if key == self._weight_key else total / count for key, total in sums.items()
+        }
 
 
 def mean_of(value: Tensor) -> float:
