@@ -55,7 +55,7 @@ def private_uses(source, module):
             start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             yield from filter(INTERNAL.match, (start + alias.name for alias in node.names))
         elif isinstance(node, ast.Attribute) and is_private(node.attr):
-            if node.attr not in own and not on_self(node):
+            if node.attr not in own and not on_self(node) and not of_mindformers(node, module):
                 yield node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(BY_NAME):
             names = (arg.value for arg in node.args if isinstance(arg, ast.Constant))
@@ -66,6 +66,13 @@ def private_uses(source, module):
             names |= {n.name for n in inside if isinstance(n, ast.FunctionDef)}
             if names & inherited():  # only then is its module worth importing
                 yield from names & inherited(class_in(module, node.name))
+
+
+def of_mindformers(node, module):
+    """Its private names are the business of `integrations`."""
+    root = ast.unparse(node).partition(".")[0]
+    of_mindspore = node.attr in inherited() or root in ("ms", "mindspore", "nn", "ops")
+    return module.startswith("ms_optim.integrations") and not of_mindspore
 
 
 def on_self(node):
