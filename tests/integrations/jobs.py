@@ -54,7 +54,6 @@ _LATENT = _MOE | {
 }
 MODELS = {
     "deepseek_v3": ("DeepseekV3ForCausalLM", _LATENT),
-    "telechat3_moe": ("TeleChat3MoeForCausalLM", _LATENT),
     "qwen3": ("Qwen3ForCausalLM", _GROUPED | {"qk_layernorm": True}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", _GROUPED | _MOE | {"num_experts": EXPERTS}),
     "telechat3": ("TeleChat3ForCausalLM", _GROUPED),

@@ -167,12 +167,19 @@ def build_without_operators(config):
 
 
 @needs_mindformers
-@pytest.mark.parametrize("name", ["pretrain", "finetune"])
-def test_building_for_671b_runs_no_operator_and_takes_little_memory(name, tmp_path):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek3/pretrain_deepseek3_671b",
+        "deepseek3/finetune_deepseek3_671b",
+        "telechat3_moe/pretrain_telechat3_105b_a4b_4k",
+    ],
+)
+def test_building_for_a_large_model_runs_no_operator_and_takes_little_memory(name, tmp_path):
     wheel = Path(find_spec("mindformers").origin).parents[1]
-    config = configs.read(wheel / f"configs/deepseek3/{name}_deepseek3_671b.yaml")
+    config = configs.read(wheel / f"configs/{name}.yaml")
     config["optimizer"] = {"type": "Muon"}
-    if name == "finetune":  # it takes the sizes from a download, and they are the defaults
+    if "finetune" in name:  # it takes the sizes from a download, and they are the defaults
         model = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
         (tmp_path / "config.json").write_text(json.dumps(model))
         (tmp_path / "generation_config.json").write_text("{}")

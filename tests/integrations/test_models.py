@@ -19,8 +19,8 @@ JOBS = {
     "telechat3": small_job("telechat3", 2, 1, 1, 2, EXACT, **ONE),
     "telechat3 in blocks": small_job("telechat3", 1, 2, 1, 1, EXACT, **ONE, **CONTIGUOUS, **BLOCKS),
     "qwen3 per head": small_job("qwen3", 1, 2, 1, 1, EXACT | {"per_head": True}, **ONE),
-    "telechat3-moe per head, concatenated, with prediction": small_job(
-        *("telechat3_moe", 1, 2, 2, 1, EXACT | {"per_head": True}),
+    "concatenated, per head, with prediction": small_job(
+        *("deepseek_v3", 1, 2, 2, 1, EXACT | {"per_head": True}),
         **ONE | BLOCKS | {"first_k_dense_replace": 0},
         mla_qkv_concat=True,
         num_nextn_predict_layers=1,
@@ -33,7 +33,6 @@ def test_every_ranks_shards_match_the_oracle(name):
     config = JOBS[name]
     programs = compile_job(config, update_only=True)
     found = errors(config, programs)
-    print(max(found.values()))
     assert {key: value for key, value in found.items() if not value < 1e-3} == {}
     if name in ("deepseek", "qwen3-moe"):
         # The stand-in for the forward pass must cut as the model does, and cost the same.
@@ -52,5 +51,4 @@ def test_the_defaults_give_the_updates_of_mindformers_own_muon():
     ours, start, _, _ = two_updates(compile_job(config, update_only=True))
     theirs, *_ = two_updates(compile_job(config, ours=False, update_only=True))
     found = {name: error(ours.whole(name), theirs.whole(name), start[name]) for name in start}
-    print(found)
     assert {key: value for key, value in found.items() if not value < 2**-7} == {}
