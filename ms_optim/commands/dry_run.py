@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"changed for --layers: {line}")
     print("compiling...", flush=True)
 
-    from ms_optim.simulation import cost
+    from ms_optim.simulation import UnknownOperatorError, cost
 
     program = _compile(config, args.rank, ours=True)
     print(f"\n{report.parameter_table(program)}\n")
@@ -63,9 +63,12 @@ def run(args: argparse.Namespace) -> int:
     if not args.ours_only:
         try:
             theirs = asdict(cost(_compile(config, args.rank, ours=False)))
-        except (ValueError, NotImplementedError) as error:
+        except (ValueError, UnknownOperatorError) as error:
             print(f"MindFormers' own {kind} gives no figures for this job: {error}")
-    print(f"{report.cost_table(asdict(cost(program)), theirs)}\n")
+    try:
+        print(f"{report.cost_table(asdict(cost(program)), theirs)}\n")
+    except (ValueError, UnknownOperatorError) as error:  # as in a schedule of the user's own
+        print(f"The update's cost is not counted: {error}\n")
     print(f"MindFormers' training step compiles around ms_optim's {kind}.\n{_NOT_CHECKED}")
     if "auto_register" not in config["optimizer"]:
         print(f"To switch the job, add under optimizer: auto_register: ms_optim_register.{kind}")

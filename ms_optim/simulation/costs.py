@@ -8,10 +8,11 @@ from typing import Any
 
 from . import operators
 from .collectives import COLLECTIVES, received
-from .program import Node, Program, size
+from .program import Graph, Node, Program, size
 from .update import has_marks, update_branch, update_nodes
 
-_NO_WORK = {*operators.BOOKKEEPING, *operators.RESHAPES, "Constant", "Gradient"}
+_CONTROL = ("Partial", "Switch", "Call")
+_NO_WORK = {*operators.BOOKKEEPING, *operators.RESHAPES, *_CONTROL, "Constant", "Gradient"}
 _SLICE_VIEWS = {
     "ChunkView": 2,  # which input is the axis
     "SplitTensorView": 2,
@@ -49,9 +50,11 @@ def cost(program: Program) -> Cost:
     """Count the optimizer's part of a program.
 
     That is the update of a `Step`, or the branch of another training step that holds the optimizer,
-    or else the whole of a program without branches.
+    or else the whole of a program without branches. Of a branch within, such as a schedule's, the
+    longer side counts.
     """
     nodes = update_nodes(program) if has_marks(program) else update_branch(program)
+    nodes = _inlined(nodes, program.functions)
     constants, types = program.constants(), dict[str, Any](program.parameters)
     for graph in program.graphs:
         types |= graph.inputs | {node.name: node.type for node in graph.nodes}
@@ -69,6 +72,22 @@ def cost(program: Program) -> Cost:
         peak=_peak(nodes, views, constants),
         collectives=len(collectives),
     )
+
+
+def _inlined(nodes: Sequence[Node], functions: Mapping[str, Graph]) -> list[Node]:
+    """The nodes, with those of each called graph before its call."""
+    targets, result = {name: [name] for name in functions}, []
+    for node in nodes:
+        if node.kind in _CONTROL:
+            callees = node.inputs[1:] if node.kind == "Switch" else node.inputs[:1]
+            targets[node.name] = [name for item in callees for name in targets.get(item, ())]
+        if node.kind == "Call":
+            if not (names := targets.pop(node.name)):
+                raise ValueError(f"{node.scope}: a loop or a computed call cannot be counted")
+            others = {name: graph for name, graph in functions.items() if name not in names}
+            result += max((_inlined(functions[name].nodes, others) for name in names), key=len)
+        result.append(node)
+    return result
 
 
 def _contiguous(node: Node, types: Mapping[str, Any], constants: Mapping[str, Any]) -> bool:

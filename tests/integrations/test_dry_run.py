@@ -24,6 +24,7 @@ from tests.integrations.jobs import needs_mindformers, small_job
 
 def pipeline(optimizer):
     config = small_job("deepseek_v3", 2, 2, 2, 2, optimizer, params_dtype="bfloat16")
+    config["lr_schedule"]["warmup_steps"] = 10  # which puts a branch into the update
     config["parallel_config"] |= {"pipeline_stage": 2, "micro_batch_num": 2}
     return config
 

@@ -138,6 +138,33 @@ def test_a_plain_cell_branches_writes_and_rounds_as_declared():
     np.testing.assert_array_equal(cluster.whole("total"), expected)
 
 
+class Scheduled(nn.Optimizer):
+    def construct(self, gradients):
+        rate = self.rate(self.global_step.astype(ms.float32))
+        return ops.assign_sub(self.parameters[0], ops.Mul()(gradients[0], rate))
+
+    def rate(self, step):
+        if step > 1:
+            return ops.Exp()(ops.Sqrt()(step))
+        return ops.Cos()(step)
+
+
+def scheduled_job():
+    weight = Parameter(Tensor(np.zeros((2, 4), np.float32)), "w")
+    step = Step(StandIn([weight], [(1, 1)], 1), Scheduled(1.0, [weight]))
+    return Job(step, [Tensor(np.ones(1, np.float32))])
+
+
+def test_a_branch_within_the_update_is_run_and_its_longer_side_counted():
+    programs = compile_ranks(scheduled_job, 1)
+    cluster = Cluster(programs)
+    cluster.load({"global_step": [4]})
+    cluster.update({"w": normal((2, 4))})
+    np.testing.assert_allclose(cluster.whole("w"), -np.exp(2) * normal((2, 4)), 1e-6)
+    # A cast, a comparison, the longer side's two, a product and the write.
+    assert cost(programs[0]).operators == 6
+
+
 class Counted(nn.Cell):
     def __init__(self):
         super().__init__()
