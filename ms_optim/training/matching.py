@@ -41,10 +41,10 @@ def check_optimizer(saved: Saved, optimizer: Adapter) -> None:
         raise ValueError(f"{other}; {_ADVICE}")
     ours = optimizer.state_names()
     theirs = [key.partition("/")[2] for key in saved.tensors if key.startswith("optimizer/")]
-    if name := _first_beyond(ours, theirs):
-        raise ValueError(f"{other}: it lacks {name}; {_ADVICE}")
-    if name := _first_beyond(theirs, ours):
-        raise ValueError(f"{other}: this one has no {name}; {_ADVICE}")
+    if missing := _first_beyond(ours, theirs):
+        raise ValueError(f"{other}: it lacks {missing}; {_ADVICE}")
+    if extra := _first_beyond(theirs, ours):
+        raise ValueError(f"{other}: this one has no {extra}; {_ADVICE}")
 
 
 def _first_beyond(names: Collection[str], others: Collection[str]) -> str | None:
