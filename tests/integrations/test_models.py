@@ -51,4 +51,7 @@ def test_the_defaults_give_the_updates_of_mindformers_own_muon():
     ours, start, _, _ = two_updates(compile_job(config, update_only=True))
     theirs, *_ = two_updates(compile_job(config, ours=False, update_only=True))
     found = {name: error(ours.whole(name), theirs.whole(name), start[name]) for name in start}
-    assert {key: value for key, value in found.items() if not value < 2**-7} == {}
+    # For experts alone it rounds c·(A·A), and not (c·A)·A. An iteration in bfloat16 ends about 2%
+    # from the exact result, so two that round differently end about 3% apart.
+    limits = {name: 0.04 if "mlp.experts" in name else 1e-6 for name in found}
+    assert {name: value for name, value in found.items() if not value < limits[name]} == {}
