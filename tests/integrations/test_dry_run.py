@@ -180,6 +180,8 @@ def test_building_for_a_large_model_runs_no_operator_and_takes_little_memory(nam
     wheel = Path(find_spec("mindformers").origin).parents[1]
     config = configs.read(wheel / f"configs/{name}.yaml")
     config["optimizer"] = {"type": "Muon"}
+    if "telechat3" in name:  # as shipped, its offsets do not add up to its 45 layers
+        configs.cut_layers(config, 45)
     if "finetune" in name:  # it takes the sizes from a download, and they are the defaults
         model = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
         (tmp_path / "config.json").write_text(json.dumps(model))
