@@ -36,7 +36,8 @@ def test_every_ranks_shards_match_the_oracle(name):
     assert {key: value for key, value in found.items() if not value < 1e-3} == {}
     if name in ("deepseek", "qwen3-moe"):
         # The stand-in for the forward pass must cut as the model does, and cost the same.
-        (real,) = compile_job(config, [3])
+        data = config["train_dataset"] | {"construct_args_key": ["input_ids", "labels"]}  # of four
+        (real,) = compile_job(config | {"train_dataset": data}, [3])
         assert {k: real.layouts[k] for k in found} == {k: programs[3].layouts[k] for k in found}
         assert cost(real).flops == cost(programs[3]).flops > 0
         assert {(real.layouts[k].cuts, real.layouts[k].op) for k in found if "experts.w" in k} == {

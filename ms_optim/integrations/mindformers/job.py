@@ -55,7 +55,9 @@ def build(plain: Config) -> Parts:
     trainer = BaseTrainer.__new__(BaseTrainer)
     trainer.lr_scheduler = trainer.grouped_lr_scheduler = None
     config = trainer._train_dataset_preprocess(config)
-    columns = config.train_dataset.pop("construct_args_key", None) or ["input_ids", "labels"]
+    arguments = config.train_dataset.pop("construct_args_key", None)
+    # A batch may have more columns than the model takes.
+    columns = config.train_dataset.input_columns or arguments or ["input_ids", "labels"]
     trainer.set_config(config, is_full_config=True)
     trainer.train_dataset = SimpleNamespace(get_dataset_size=lambda: _STEPS)
     check_runner_config(config, trainer.train_dataset)
@@ -69,7 +71,7 @@ def build(plain: Config) -> Parts:
             "calculate_per_token_loss": config.get("calculate_per_token_loss", False),
         }
     )
-    ordered = trainer.warp_data_order_with_tool_cells(model, columns)
+    ordered = trainer.warp_data_order_with_tool_cells(model, arguments or columns)
     network = trainer.wrap_network_with_tool_cells(ordered).set_train()
     length = get(plain, "train_dataset.data_loader.config.seq_length")
     length = length or model.get_gpt_transformer_config().seq_length
