@@ -117,7 +117,11 @@ def _is_head(cell: nn.Cell, path: str, param: Parameter, route: Route, flow: Flo
         return False
     if param.ndim > 2 and not isinstance(cell, layers.DENSE):
         # A convolution that predicts is pointwise or narrows; any other makes features.
-        predicts = math.prod(param.shape[2:]) == 1 or param.shape[0] < param.shape[1]
+        # The shape alone misleads where a kernel is transposed or grouped.
+        outputs, inputs = param.shape[:2]
+        if isinstance(cell, layers.CONVOLUTION):
+            outputs, inputs = cell.out_channels, cell.in_channels
+        predicts = math.prod(param.shape[2:]) == 1 or outputs < inputs
         if route.reason != "a convolution" or not predicts:
             return False
     if flow.hidden and id(param) in flow.last:  # a network of one layer has no head

@@ -22,6 +22,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from . import routing_layers as layers
 
 _CONTAINERS = (nn.CellList, nn.SequentialCell)
+_DICTS = (dict, nn.CellDict)
 _METADATA = ("shape", "dtype", "ndim", "size", "len")
 _LOOKUP = re.compile(r"gather.*|embedding.*|index_?select|take")
 _ELEMENTWISE = re.compile(r"(bias_?)?add|sub|mul(tiply)?|(con)?cat|stack")
@@ -74,6 +75,7 @@ class Flow:
         unread: Those of Cells whose source told nothing, so that their order is a guess.
         looked_up: Matrices that data indexes.
         elementwise: Weights that are added to data, scale it or are joined to it.
+        rejoined: Those whose result is combined with data that went around their layer.
     """
 
     def __init__(self, network: nn.Cell) -> None:
@@ -82,6 +84,7 @@ class Flow:
         self.unread: set[int] = set()
         self.looked_up: set[int] = set()
         self.elementwise: set[int] = set()
+        self.rejoined: set[int] = set()
         self.shapes = {id(param): param.shape for param in network.get_parameters()}
         self._effects: dict[Any, Effect] = {}
         self._blocks = {
@@ -117,7 +120,7 @@ class Flow:
             effect = self._in_order(cell)  # there is no source, or it hides what it calls
             self.unread |= matrices
         if id(cell) in self._blocks and effect.returns.inputs and effect.feeds_a_layer:
-            self.hidden |= effect.returns.results  # a residual block
+            self.hidden |= effect.returns.results & self.rejoined  # a residual block
         return effect
 
     def _layer(self, weights: Iterable[Parameter]) -> Effect:
@@ -247,12 +250,15 @@ class _Frame:
                 return _attempt(getattr, cell, name)
             case ast.Subscript(owner, index):
                 items = self.known(owner)
-                if isinstance(items, (list, tuple, dict, nn.CellDict, *_CONTAINERS)):
+                if isinstance(items, (list, tuple, *_DICTS, *_CONTAINERS)):
                     # A slice of a container would be a new Cell, which renames the Parameters.
                     items = list(items) if isinstance(items, _CONTAINERS) else items
                     return _attempt(operator.getitem, items, self.known(index))
             case ast.Slice(lower, upper, step):
                 return _attempt(slice, *map(self.known, (lower, upper, step)))
+            case ast.Call(ast.Attribute(owner, "items" | "values" as view), []):
+                if isinstance(items := self.known(owner), _DICTS):
+                    return list(getattr(items, view)())
             case ast.Call(ast.Name("super")):
                 return self.objects["super"]
             case ast.Call(ast.Name("zip"), args):  # of layers and of data, usually
@@ -292,7 +298,11 @@ class _Frame:
                 if indexed.weights:
                     return self._operate("gather", indexed | self.value(index).data)
                 return indexed
-            case ast.ListComp(item, [loop]) | ast.GeneratorExp(item, [loop]):
+            case (
+                ast.ListComp(item, [loop])
+                | ast.GeneratorExp(item, [loop])
+                | ast.DictComp(_, item, [loop])
+            ):
                 return self._union(item for _ in self.iterate(loop.target, loop.iter))
         return self._union(ast.iter_child_nodes(node))
 
@@ -317,6 +327,7 @@ class _Frame:
             return self.call(effect, arguments.data if effect.feeds_a_layer else arguments)
         if isinstance(function, ast.Subscript):
             choices = self.known(function.value)
+            choices = list(choices.values()) if isinstance(choices, _DICTS) else choices
             if isinstance(choices, (list, *_CONTAINERS)):
                 cells = (cell for cell in choices if isinstance(cell, nn.Cell))
                 results = (self.call(self.flow.effect(cell), arguments) for cell in cells)
@@ -333,6 +344,8 @@ class _Frame:
         name, weights = name.lower(), operands.weights
         if name in _METADATA:
             return Value()
+        if operands.inputs and _ELEMENTWISE.fullmatch(name):
+            self.flow.rejoined |= operands.results
         if not (weights and operands.has_data):
             return operands
         if _ELEMENTWISE.fullmatch(name):

@@ -263,3 +263,51 @@ def test_what_looks_misrouted_by_name():
         "fc1.bias": (8,),
     }
     assert misrouted(parameters({**suspects, **sound})) == list(suspects)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2dTranspose, mint.nn.ConvTranspose2d])
+def test_a_last_transposed_convolution_is_a_head_if_it_narrows(kind):
+    assert muon_names(nn.SequentialCell(kind(8, 16, 4), kind(16, 3, 4))) == {"0.weight"}
+    assert len(muon_names(nn.SequentialCell(kind(3, 8, 4), kind(8, 16, 4)))) == 2
+
+
+def test_a_last_grouped_convolution_goes_by_its_channels():
+    network = nn.SequentialCell(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 8, 3, group=2))
+    assert muon_names(network) == {"0.weight"}
+
+
+class OptionalHead(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.z = linear(8, 3)
+
+    def construct(self, x, features=False):
+        return x if features else self.z(x)
+
+
+def test_a_head_that_can_be_bypassed_is_no_residual_block():
+    assert muon_names(nn.SequentialCell(linear(8, 8), OptionalHead())) == {"0.weight"}
+
+
+class AllTasks(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.tasks = linear(8, 8), nn.CellDict({"a": linear(8, 2), "b": linear(8, 3)})
+
+    def construct(self, x):
+        return {name: layer(self.trunk(x)) for name, layer in self.tasks.items()}
+
+
+class EachTask(AllTasks):
+    def construct(self, x):
+        return [layer(self.trunk(x)) for layer in self.tasks.values()]
+
+
+class OneTask(AllTasks):
+    def construct(self, x, task):
+        return self.tasks[task](self.trunk(x))
+
+
+@pytest.mark.parametrize("kind", [AllTasks, EachTask, OneTask])
+def test_heads_in_a_cell_dict(kind):
+    assert muon_names(kind()) == {"trunk.weight"}
