@@ -5,10 +5,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from .. import checks
-from .reading import Section, is_auto
+from .reading import Section, is_auto, typed
 
 # Where Hugging Face's default differs from that of a key that is left out.
 _DEFAULTS = {"weight_decay": 0.0, "warmup_num_steps": 0}
+# Hugging Face's names for what its trainer fills in.
+_THEIR_NAMES = {"learning_rate": "lr", "max_grad_norm": "gradient_clipping"}
 _WITHOUT_DEFAULT = (
     *("type", "lr", "total_num_steps", "cycle_min_lr", "cycle_max_lr", "milestones"),
     *("step_size", "T_max"),
@@ -28,6 +30,7 @@ def fill(top: Section, given: Mapping[str, Any] | None, known: Collection[str]) 
     values = dict(given or {})
     autos: list[str] = []
     missing: list[str] = []
+    fixed: list[tuple[str, str, Any]] = []
 
     def filled(section: Section) -> dict[str, Any]:
         result = {}
@@ -44,11 +47,19 @@ def fill(top: Section, given: Mapping[str, Any] | None, known: Collection[str]) 
                     value = "auto"
                 elif value is None and key == "enabled":
                     value = False
+            elif (name := section.name(key)) in values or (key in values and key != "enabled"):
+                fixed.append((name if name in values else key, name, value))
             result[key] = value
         return result
 
     result = Section(filled(top), "")
     _check_keys(values, autos, known)
+    used = {*autos, *(path.rpartition(".")[2] for path in autos)}
+    for key, path, value in fixed:
+        if key not in used and typed(values[key]) != typed(value):
+            warnings.warn(
+                f"auto[{key!r}] is ignored: the config sets {path} to {value!r}", stacklevel=3
+            )
     if missing:
         example = ", ".join(f'"{path.rpartition(".")[2]}": ...' for path in missing)
         raise ValueError(
@@ -62,7 +73,14 @@ def _check_keys(given: Collection[str], autos: list[str], known: Collection[str]
     names = [path.rpartition(".")[2] for path in autos]
     for key in given:
         last = str(key).rpartition(".")[2]
-        if key in autos or key in names or (last in known and last not in names):
+        if key in autos or key in names:
+            continue
+        for path, name in zip(autos, names):
+            if name == _THEIR_NAMES.get(key) or f".{key}." in f".{path}":
+                raise ValueError(
+                    f'auto has {key!r}, which is no "auto" of the config; did you mean {path!r}?'
+                )
+        if last in known and last not in names:
             continue
         if hint := checks.nearest(str(key), autos if "." in str(key) else names):
             raise ValueError(f'auto has {key!r}, which is no "auto" of the config{hint}')

@@ -146,9 +146,15 @@ def _batch(top: Section, replicas: int) -> tuple[int | None, int]:
 
 
 def _bf16(top: Section) -> Section:
-    if "bf16" in top and "bfloat16" in top:
+    """The section, by either of its names. One that is merely false counts as absent."""
+    given = [
+        top.section(key)
+        for key in ("bf16", "bfloat16")
+        if key in top and (isinstance(top.values[key], Mapping) or top.flag(key))
+    ]
+    if len(given) > 1 and any(section.flag("enabled") for section in given):
         raise ValueError("bf16 and bfloat16 are the same option; give one")
-    return top.section("bfloat16" if "bfloat16" in top else "bf16")
+    return given[0] if given else Section({}, "bf16")
 
 
 def _precision(top: Section) -> dict[str, Any]:

@@ -12,7 +12,7 @@ _NOT_FINITE = re.compile(r"(-?Infinity|NaN)(?=\s*([,\]}#/]|$))", re.MULTILINE)
 
 def parse(text: str, name: str) -> Any:
     try:
-        return _Decoder().decode(text)
+        values = _Decoder().decode(text)
     except RecursionError:
         raise ValueError(
             f"the config is nested deeper than the limit of {MAX_DEPTH} levels"
@@ -25,6 +25,9 @@ def parse(text: str, name: str) -> Any:
         ) from None
     except IndexError:  # how hjson meets the end of the text in a comment or a ''' string
         raise ValueError(f"the config {name} ends inside a comment or a string") from None
+    if values == {} and not re.search(r"\{\s*\}|^\s*\{", text, re.MULTILINE):
+        raise ValueError(f"the config {name} is empty, but for comments")
+    return values
 
 
 class _Decoder(hjson.HjsonDecoder):

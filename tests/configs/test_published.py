@@ -167,3 +167,38 @@ def test_the_docs_name_every_key():
     page = (Path(__file__).parents[2] / "docs/deepspeed.md").read_text(encoding="utf-8")
     keys = {key.removeprefix("stage3_") for key in deepspeed_keys.ALL} - {"learning_rate"}
     assert {key for key in keys if f"{key}`" not in page} == set()
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"bf16": True}, "bf16.enabled"),
+        ({"fp16": {"enabled": True}}, "fp16.enabled"),
+        ({"max_grad_norm": 0.3}, "gradient_clipping"),
+        ({"learning_rate": 0.3}, "optimizer.params.lr"),
+    ],
+)
+def test_a_value_under_a_sections_or_hugging_faces_name_is_not_dropped(given, meant):
+    with pytest.raises(ValueError, match=f"did you mean '{meant}'"):
+        from_config(Linear(), AUTO, auto={"lr": 1, "total_num_steps": 9, **given})
+
+
+def test_a_value_for_a_key_that_the_config_sets_otherwise_gets_a_warning():
+    config = {"optimizer": {"type": "Adam", "params": {"lr": "1e-3", "eps": 1e-6}}}
+    with pytest.warns(UserWarning, match=r"auto\['lr'\] is ignored.*params\.lr") as caught:
+        from_config(Linear(), config, auto={"lr": 0.1, "eps": 1e-6})
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "off", [{"bf16": False}, {"bf16": {"enabled": False}, "bfloat16": {"enabled": False}}]
+)
+def test_bf16_may_be_off_in_any_form(off):
+    assert configured("Adam", {}, **off).amp is None
+
+
+@pytest.mark.parametrize("text", ["", " \n", "// only a comment\n"])
+def test_an_empty_file_is_no_config(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ValueError, match="is empty"):
+        from_config(Linear(), tmp_path / "config.json", {"type": "Adam"})
