@@ -147,6 +147,9 @@ def _with_scheduler(
             raise ValueError(f"{section.path} is given, but the optimizer already has a schedule")
         schedule = builders.schedule(kind, settings, rates_of(optimizer).reference())
         options["lr_scheduler"] = _warmed_up(schedule, use) if "warmup" in use else schedule
+        if not use.without("warmup").values and all(h[0] != "LrSchedulerHook" for h in wanted):
+            # As in ModelScope, also where max_steps alone ends the run.
+            use = Section({"by_epoch": kind != "WarmupStableDecayLR"}, use.path)
     elif "warmup" in use:
         use.warn("warmup", "the schedule that was passed takes its place")
     if use.without("warmup").values:

@@ -13,6 +13,7 @@ from mindspore import Tensor, nn
 from .. import checks, files
 from ..parallel import data_parallel, rank
 from ..parallel.agreement import together
+from ..schedules import WarmupStableDecayLR
 from ..swap import SwapConfig, SwapManager
 from ..training import TrainStep, checkpoint
 from .batches import Batcher, arguments, size_of
@@ -38,7 +39,8 @@ class Trainer:
         batch_size: Each rank's. With None, the data set's items are batches already.
         collate_fn: Makes a batch of a list of items, where stacking them will not do.
         lr_scheduler: A schedule for an optimizer that was built with a constant rate, or a
-            `ReduceLROnPlateau`.
+            `ReduceLROnPlateau`. Unless an `LrSchedulerHook` says otherwise, a schedule moves once
+            an epoch; once an update if it is a `WarmupStableDecayLR` or there is no `max_epochs`.
         hooks: Each replaces the default hook of its class, if there is one.
         shuffle: Draw a sequence in another order each epoch, which `seed` decides.
         swap_blocks: Turns activation swap on for these blocks, with `swap_config`.
@@ -137,7 +139,9 @@ class Trainer:
         """Add the hooks of the optimizer, mixed precision and the schedule, unless given."""
         self._add_default(OptimizerHook, True)
         self._add_default(MixedPrecisionHook, self.use_fp16)
-        self._add_default(LrSchedulerHook, self.lr_scheduler is not None)
+        # A run that is counted in updates may never leave its first epoch, where a warm-up is 0.
+        by_update = self.max_epochs is None or isinstance(self.lr_scheduler, WarmupStableDecayLR)
+        self._add_default(LrSchedulerHook, self.lr_scheduler is not None, by_epoch=not by_update)
 
     def set_inputs(self, /, *inputs: Tensor, **named: Tensor) -> None:
         """As `TrainStep.set_inputs`, so that batches of many shapes share one compile."""
@@ -340,9 +344,9 @@ class Trainer:
         interrupted, self.should_stop = interruption.agree(self.should_stop)
         return interrupted or self.should_stop or self.out_of_steps
 
-    def _add_default(self, kind: type[Hook], wanted: bool) -> None:
+    def _add_default(self, kind: type[Hook], wanted: bool, **options: Any) -> None:
         if wanted and not any(isinstance(hook, kind) for hook in self.hooks):
-            self.register_hook(kind())
+            self.register_hook(kind(**options))
 
     def _named_hooks(self) -> Iterator[tuple[str, Hook]]:
         counts: Counter[str] = Counter()

@@ -5,7 +5,15 @@ import os
 import numpy as np
 import pytest
 
-from ms_optim import AdamW, Hook, ReduceLROnPlateau, build_trainer
+from ms_optim import (
+    AdamW,
+    Hook,
+    ReduceLROnPlateau,
+    StepLR,
+    Trainer,
+    WarmupStableDecayLR,
+    build_trainer,
+)
 from tests.support import parameters
 from tests.trainer.test_trainer import Model, items
 
@@ -107,3 +115,26 @@ def test_a_plateau_matches_pytorchs(options):
         plateau.step(ours, value)
         assert ours.rates["default"] == pytest.approx(peer.get_last_lr()[0])
     assert ours.rates["default"] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "limit", "last"),
+    [
+        (lambda: StepLR(0.8, 1, 0.5), {"max_steps": 3}, 0.2),
+        (lambda: WarmupStableDecayLR(0.8, 10, 4), {"max_epochs": 1}, 0.4),
+    ],
+)
+def test_a_run_or_a_schedule_that_counts_updates_moves_by_updates(tmp_path, schedule, limit, last):
+    model = Model()
+    options = {"batch_size": 2, "work_dir": tmp_path, "lr_scheduler": schedule(), **limit}
+    trainer = Trainer(model, AdamW(model, 0.8), items(6), **options)
+    trainer.fit()
+    assert trainer.step.learning_rate == pytest.approx(last)
+
+
+def test_a_files_scheduler_moves_by_epochs_also_under_max_steps(tmp_path):
+    scheduler = {"type": "StepLR", "step_size": 1}
+    train = {"optimizer": {"type": "AdamW", "lr": 0.1}, "lr_scheduler": scheduler, "max_steps": 2}
+    trainer = built(tmp_path, {"train": train}, max_epochs=None, batch_size=1)
+    trainer.fit()
+    assert trainer.step.learning_rate == pytest.approx(0.1)
