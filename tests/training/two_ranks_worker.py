@@ -1,5 +1,6 @@
 """What `test_inputs.py` runs on each of two ranks."""
 
+import math
 from pathlib import Path
 
 import mindspore as ms
@@ -8,6 +9,8 @@ from mindspore import nn
 from mindspore.communication import get_rank, init
 
 from ms_optim import TrainStep
+from ms_optim.parallel import ShardLayout
+from ms_optim.training.norm import GlobalNorm
 from tests.support import array
 from tests.training.language import Bigram, sentences, whole_batch
 from tests.training.nets import Mlp, batch
@@ -36,9 +39,21 @@ def frozen():
     np.testing.assert_allclose(step.mean_loss, losses.mean(), rtol=1e-6)
 
 
+def sharded_norm():
+    """The first gradient is cut in two, and each rank has all of the second."""
+    layouts = [ShardLayout((2,), get_rank(), range(2), tp=2), ShardLayout.whole((1,))]
+    own = [[1e20, -2e20], [3e20, 0]][get_rank()], [-4e20]
+    for order in (2, 3, math.inf):
+        total, _ = GlobalNorm(layouts, order, False)(tuple(ms.Tensor(x, ms.float32) for x in own))
+        expected = np.linalg.norm([1e20, 2e20, 3e20, 4e20], order)
+        np.testing.assert_allclose(total.asnumpy(), expected, rtol=1e-5)
+
+
 if __name__ == "__main__":
     ms.set_context(mode=ms.GRAPH_MODE)
     init()
     weighted()
     frozen()
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    sharded_norm()
     Path(f"done{get_rank()}").touch()
