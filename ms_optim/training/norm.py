@@ -8,7 +8,6 @@ from mindspore import Tensor, nn, ops
 
 from ..native.kernel import Kernel
 from ..parallel import ShardLayout
-from ..tuples import each
 
 # Times this, the largest float32 has a square of 8e28.
 _SHRINK = 2.0**-80
@@ -24,6 +23,7 @@ class GlobalNorm(nn.Cell):
     def __init__(self, layouts: Sequence[ShardLayout], order: float, native: bool) -> None:
         super().__init__(auto_prefix=False)
         self.order, self.kernel, self.shares = float(order), None, None
+        self.one, self.large = Tensor(1, ms.float32), Tensor(1 / _SHRINK, ms.float32)
         if native and order == 2:
             self.kernel = Kernel("mso_global_norm", [((1 + len(layouts),), ms.float32)])
         if any(layout.sharded for layout in layouts):
@@ -42,18 +42,20 @@ class GlobalNorm(nn.Cell):
             found = self.kernel(*grads)[0]
             return ops.slice(found, (0,), (1,)).reshape(()), ops.slice(found, (1,), (len(grads),))
         if self.order != 2:
-            norms = ops.stack(each(ops.partial(_norm, self.order), grads))
+            norms = ops.stack(ops.HyperMap()(ops.partial(_norm, self.order), grads))
             return _norm(self.order, norms), norms
-        total, norms = _two_norms(grads)
-        if ops.isinf(total):  # the square of a finite entry may have overflowed
-            total, norms = _two_norms(each(ops.partial(ops.Mul(), _SHRINK), grads))
-            total, norms = total / _SHRINK, norms / _SHRINK
-        return total, norms
+        sums, unit = ops.Stack()(ops.HyperMap()(_sum_of_squares, grads)), self.one
+        if ops.isinf(ops.ReduceSum()(sums)):  # the square of a finite entry may have overflowed
+            sums, unit = ops.Stack()(ops.HyperMap()(_sum_of_shrunk_squares, grads)), self.large
+        return ops.sqrt(ops.ReduceSum()(sums)) * unit, ops.sqrt(sums) * unit
 
 
-def _two_norms(values: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-    sums = ops.Stack()(each(ops.ReduceSum(), each(ops.Square(), values)))
-    return ops.sqrt(ops.ReduceSum()(sums)), ops.sqrt(sums)
+def _sum_of_squares(value: Tensor) -> Tensor:
+    return ops.ReduceSum()(ops.square(value))
+
+
+def _sum_of_shrunk_squares(value: Tensor) -> Tensor:
+    return _sum_of_squares(value * _SHRINK)
 
 
 def _norm(order: float, value: Tensor) -> Tensor:
