@@ -43,7 +43,7 @@ class MicroBatch(nn.Cell):
     def construct(self, names: Names, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         loss, outputs, grads = self.gradients(self.scaler.scale, names, *inputs)
         # Where the inputs' shapes vary, MindSpore cannot always tell that a gradient's does not.
-        return loss, outputs, each(ops.Reshape(), grads, self.shapes)
+        return loss, outputs, each(_shaped, grads, self.shapes)
 
 
 class Backward(Graph):
@@ -138,6 +138,10 @@ class Cache:
     def drop(self, *kinds: type[Graph]) -> None:
         for key in [key for key, graph in self._graphs.items() if isinstance(graph, kinds)]:
             self._graphs.pop(key).discard()
+
+
+def _shaped(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return grad if ops.isconstant(grad.shape) else grad.reshape(shape)
 
 
 def _mean(loss: Tensor | Parameter) -> Tensor:

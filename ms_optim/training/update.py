@@ -8,6 +8,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from ..offload.moments import InFile
 from ..parallel import ShardLayout
+from ..tensors import cast, widen
 from ..tuples import each
 from .adapter import Adapter
 from .buffers import Buffers
@@ -50,9 +51,8 @@ class Update(nn.Cell):
         self.average = Average([*layouts, number]) if len(number.replicas) > 1 else None
         self.two_norm = GlobalNorm(layouts, 2, optimizer.native)
         self.other_norm = None if norm_type == 2 else GlobalNorm(layouts, norm_type, False)
-        self.float32s = (ms.float32,) * len(layouts)
         self.types = tuple(weight.dtype for weight in optimizer.weights)
-        self.narrows = optimizer.is_stock and self.types != self.float32s
+        self.narrows = optimizer.is_stock and set(self.types) != {ms.float32}
         self.frozen: tuple[bool, ...] = ()
         self.grad_norm = Parameter(Tensor(0, ms.float32), "train_step.grad_norm", False)
         self.mean_loss = Parameter(Tensor(np.nan, ms.float32), "train_step.mean_loss", False)
@@ -65,7 +65,7 @@ class Update(nn.Cell):
         )
 
     def construct(self, grads: tuple[Tensor, ...], loss: Tensor, weight: Tensor | None) -> Tensor:
-        grads = each(ops.Cast(), grads, self.float32s)
+        grads = ops.HyperMap()(widen, grads)
         if self.frozen:
             grads = each(_zero_if, self.frozen, grads)
         if self.average is not None:
@@ -93,9 +93,9 @@ class Update(nn.Cell):
         self.rate()
         if updates:
             if self.rescales:
-                grads = each(ops.partial(ops.Mul(), factor), grads)
+                grads = ops.HyperMap()(ops.partial(ops.mul, factor), grads)
             if self.narrows:
-                grads = each(ops.Cast(), grads, self.types)
+                grads = each(cast, self.types, grads)
             self.optimizer(grads)
             self.rate.advance()
         else:
