@@ -12,6 +12,7 @@ from mindspore.communication import get_rank, init
 
 from ms_optim import Hook, LossScale, OneCycle, Trainer, TrainStep, from_config
 from tests.optimizers.cases import OPTIMIZERS, build
+from tests.training import two_ranks
 from tests.training.nets import Linear, Mlp, assert_same_bits, batch, grads, snapshot
 
 STOP, END = 7, 14  # in micro-batches: in mid-accumulation, in mid-cycle, and after an overflow
@@ -113,6 +114,9 @@ def deepspeeds_cases():
     frozen_weights_are_saved_once()
     sharded_state()
     trainer_on_two_ranks()
+    two_ranks.ranks_are_weighted_by_their_tokens()
+    two_ranks.frozen_weights_and_the_mean_loss_are_shared()
+    two_ranks.each_shard_counts_once_in_the_norm()
     Path(f"done{get_rank()}").touch()
 
 

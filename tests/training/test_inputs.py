@@ -9,9 +9,7 @@ import pytest
 from mindspore import Tensor, nn
 
 from ms_optim import JsonLoggerHook, Muon, OptimizerHook, Trainer, TrainStep
-from tests.msrun import msrun
 from tests.support import array
-from tests.training import two_ranks_worker
 from tests.training.language import Bigram, sentences, whole_batch
 from tests.training.nets import Linear, grads
 
@@ -130,8 +128,3 @@ def test_the_trainer_logs_the_updates_mean_loss(weight_key, tmp_path):
     optimizer = nn.SGD(net.trainable_params())
     Trainer(net, optimizer, batches, max_epochs=1, work_dir=tmp_path, hooks=hooks).fit()
     assert json.loads((tmp_path / "log.jsonl").read_text())["loss"] == pytest.approx(expected)
-
-
-def test_two_ranks_are_weighted_by_their_tokens_and_share_their_frozen_layers(tmp_path):
-    msrun(two_ranks_worker.__file__, 2, tmp_path)
-    assert sorted(path.name for path in tmp_path.glob("done*")) == ["done0", "done1"]

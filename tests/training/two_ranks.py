@@ -1,12 +1,11 @@
-"""What `test_inputs.py` runs on each of two ranks."""
+"""Checks of the step on two ranks. They share the processes of the checkpoint tests' msrun."""
 
 import math
-from pathlib import Path
 
 import mindspore as ms
 import numpy as np
 from mindspore import nn
-from mindspore.communication import get_rank, init
+from mindspore.communication import get_rank
 
 from ms_optim import TrainStep
 from ms_optim.parallel import ShardLayout
@@ -16,7 +15,7 @@ from tests.training.language import Bigram, sentences, whole_batch
 from tests.training.nets import Mlp, batch
 
 
-def weighted():
+def ranks_are_weighted_by_their_tokens():
     net = Bigram()
     step = TrainStep(net, nn.SGD(net.trainable_params(), 1.0), weight_key="tokens")
     step.set_inputs(*(ms.Tensor(shape=[None, None], dtype=t) for t in (ms.int32, ms.float32)))
@@ -29,7 +28,7 @@ def weighted():
         np.testing.assert_allclose(step.mean_loss, loss, rtol=1e-6)
 
 
-def frozen():
+def frozen_weights_and_the_mean_loss_are_shared():
     net = Mlp(seed=get_rank(), norm=False)
     net.first.weight.requires_grad = False
     step = TrainStep(net, nn.SGD(net.trainable_params()))
@@ -39,7 +38,7 @@ def frozen():
     np.testing.assert_allclose(step.mean_loss, losses.mean(), rtol=1e-6)
 
 
-def sharded_norm():
+def each_shard_counts_once_in_the_norm():
     """The first gradient is cut in two, and each rank has all of the second."""
     layouts = [ShardLayout((2,), get_rank(), range(2), tp=2), ShardLayout.whole((1,))]
     own = [[1e20, -2e20], [3e20, 0]][get_rank()], [-4e20]
@@ -47,13 +46,3 @@ def sharded_norm():
         total, _ = GlobalNorm(layouts, order, False)(tuple(ms.Tensor(x, ms.float32) for x in own))
         expected = np.linalg.norm([1e20, 2e20, 3e20, 4e20], order)
         np.testing.assert_allclose(total.asnumpy(), expected, rtol=1e-5)
-
-
-if __name__ == "__main__":
-    ms.set_context(mode=ms.GRAPH_MODE)
-    init()
-    weighted()
-    frozen()
-    ms.set_context(mode=ms.PYNATIVE_MODE)
-    sharded_norm()
-    Path(f"done{get_rank()}").touch()
