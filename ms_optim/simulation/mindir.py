@@ -47,7 +47,7 @@ def read(
     return _graph(model.graph, operators, names), functions, parameters
 
 
-def layout(entry: Sequence[Any], rank: int) -> Layout:
+def layout(entry: Sequence[Any], rank: int, groups: Mapping[str, Sequence[int]]) -> Layout:
     """Read an entry of a compiled Cell's `parameter_layout_dict`."""
     mesh, tensor_map, _, _, _, op_group, whole, part = entry[:8]
     place = np.unravel_index(rank % math.prod(mesh), mesh)
@@ -62,7 +62,8 @@ def layout(entry: Sequence[Any], rank: int) -> Layout:
 
     part = list(part)
     starts = [position(along) * length for along, length in zip(axes, part)]
-    op = int(op_group.split("-")[0]) if op_group else 1
+    # The compiler names its own groups SIZE-HASH.
+    op = len(groups[op_group]) if op_group in groups else int(op_group.split("-")[0] or 1)
     if op > 1:  # it cuts the rows again, among neighbouring replicas
         spare = [axis for axis in range(len(mesh)) if not any(axis in along for along in axes)]
         part[0] //= op

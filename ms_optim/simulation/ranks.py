@@ -101,7 +101,8 @@ def _compile(
     main, functions, parameters = mindir.read(ascend.export(job.cell, *job.inputs), groups)
     initial = {name: value for name, value in values.items() if value is not None}
     layouts = {
-        name: mindir.layout(entry, rank) for name, entry in job.cell.parameter_layout_dict.items()
+        name: mindir.layout(entry, rank, groups)
+        for name, entry in job.cell.parameter_layout_dict.items()
     }
     return Program(rank, world, main, functions, parameters, initial, layouts, job.notes)
 
