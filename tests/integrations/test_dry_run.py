@@ -117,7 +117,9 @@ def test_fewer_layers_fill_every_stage_of_the_pipeline(layers):
 def test_it_reports_a_last_stage_beside_mindformers_and_leaves_no_files(command):
     config = pipeline({"auto_register": "ms_optim_register.Muon", "betas": [0.9, 0.95]})
     config["parallel"]["parallel_optimizer_config"]["parallel_optimizer_threshold"] = 0
-    result = command("dry-run", save(config), "--rank", 7)
+    # MindFormers' own QK-clip does not compile with bfloat16 weights.
+    float32 = "model.model_config.params_dtype=float32"
+    result = command("dry-run", save(config), "--rank", 7, "--set", float32)
     assert result.status == 0, result.err
     lines = {line.split("  ")[0]: " ".join(line.split()) for line in result.out.splitlines()}
     layer = "decoder.layers.1."
@@ -137,13 +139,9 @@ def test_it_reports_a_last_stage_beside_mindformers_and_leaves_no_files(command)
 
 
 @needs_mindformers
-@pytest.mark.parametrize(
-    ("optimizer", "ranks"),
-    [({}, [0]), ({"type": "AdamW", "swap": True}, [0, 7])],
-    ids=["Muon", "AdamW"],
-)
-def test_the_pipeline_wrapper_compiles_with_bfloat16_weights(optimizer, ranks):
-    for program in compile_job(pipeline(optimizer), ranks):
+@pytest.mark.parametrize("optimizer", [{}, {"type": "AdamW", "swap": True}], ids=["Muon", "AdamW"])
+def test_the_pipeline_wrapper_compiles_with_bfloat16_weights(optimizer):
+    for program in compile_job(pipeline(optimizer), [0, 7]):
         name = f"decoder.layers.{program.rank // 4}.self_attention.linear_proj.weight"
         state = program.parameters[("adam_m." if optimizer else "muon_m.") + name]
         assert program.parameters[name].dtype == "bfloat16"
