@@ -85,7 +85,9 @@ def _inlined(nodes: Sequence[Node], functions: Mapping[str, Graph]) -> list[Node
             if not (names := targets.pop(node.name)):
                 raise ValueError(f"{node.scope}: a loop or a computed call cannot be counted")
             others = {name: graph for name, graph in functions.items() if name not in names}
-            result += max((_inlined(functions[name].nodes, others) for name in names), key=len)
+            sides = [_inlined(functions[name].nodes, others) for name in names]
+            longest = max(sides, key=len)
+            result += longest
         result.append(node)
     return result
 
