@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -39,7 +40,7 @@ def measure(rounds: int) -> dict[str, dict[str, float]]:
     for index, shape in enumerate(local):
         setattr(network, f"w{index}", Parameter(np.zeros(shape, np.float32), f"w{index}"))
     layout = ModelLayout(network, shards={"*": Shard(0)}, tensor_parallel=world_size())
-    contenders = {
+    contenders: dict[str, tuple[Any, Sequence[Shape]]] = {
         "TP, owners": (Muon(network.trainable_params(), model=layout), local),
         "TP, every rank repeats": (Repeating(MEASURED), local),
         "DP, shard_state": (Muon(_weights(MEASURED), shard_state=True), MEASURED),

@@ -39,7 +39,7 @@ class MatrixOptimizer(Optimizer):
     ) -> None:
         _check_threshold(qk_clip_threshold, model)
         # Before Cell.__init__, since Optimizer.__init__ asks for the choices.
-        vars(self).update(_fallback=(fallback, fallback_lr_scale), _routed_by_name=[])
+        self.__dict__.update(_fallback=(fallback, fallback_lr_scale), _routed_by_name=[])
         super().__init__(params, rule, *args, model=model, **options)
         if not any(entry.needs_matrices for entry in self.entries):
             warnings.warn(

@@ -82,7 +82,7 @@ class Optimizer(GroupedOptimizer):
         if model is not None:
             check_model(described)
         # Not as child Cells, whose parameters would count as state.
-        vars(self).update(model=model, _described=described, rule=rule)
+        self.__dict__.update(model=model, _described=described, rule=rule)
         self.backend = choose_backend(backend)
         self.offload = _checked_offload(offload, self.backend)
         self.shard_state = checks.flag("shard_state", shard_state)

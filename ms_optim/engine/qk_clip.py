@@ -23,8 +23,9 @@ class QKClip:
         self.names = tuple(weight.name for weight in weights)
         self.layers = model.get_param_layer_indices(weights)
         self.threshold = Tensor([float(threshold)], ms.float32)
-        functions = getattr(model, "make_model_muon_fns", None)
-        self.split, self.merge = functions() if functions else (None, None)
+        make = getattr(model, "make_model_muon_fns", None)
+        functions: Any = make() if make else (None, None)
+        self.split, self.merge = functions
         self.scaling = model.apply_qk_clip_scaling
 
     def __call__(self) -> Any:

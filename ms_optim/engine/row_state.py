@@ -32,7 +32,8 @@ class RowState:
         self.sum = ops.AllReduce(group=group_name(ranks)) if shared and len(ranks) > 1 else None
         # A rank sends what it has advanced, and zeros in the gaps between.
         starts = {entry.index: sum(self.sizes[:n]) for n, entry in enumerate(entries)}
-        gaps, order, end = [], [], 0
+        gaps: list[int] = []
+        order, end = [], 0
         for number, (entry, (first, shape)) in enumerate(zip(owned, self.windows)):
             start = starts[entry.index] + first * shape[1]
             if start > end:

@@ -80,7 +80,7 @@ class Update(nn.Cell):
         places = sorted({momenta[entry.index] for entry in entries if entry.index in momenta})
         holders = {n: Parameter(Tensor(np.float32(0)), f"momentum.{n}", False) for n in places}
         # Past Cell's registry, since they are no state.
-        vars(self).update(momentum_places=tuple(places), momenta=tuple(holders.values()))
+        self.__dict__.update(momentum_places=tuple(places), momenta=tuple(holders.values()))
         rules: dict[tuple[int, int], Any] = {}
         result = []
         for entry in entries:
