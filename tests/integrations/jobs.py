@@ -75,11 +75,15 @@ def _runs(sizes, repeats=1):
     return np.tile(np.repeat(np.arange(len(sizes)), sizes), repeats)
 
 
-def _parts(model, name, rows):
+def _parts(config, name, rows):
     """Each row's matrix, and each matrix's heads, as the layers' forward passes read the weight."""
+    model, tp = config["model"]["model_config"], config["parallel_config"]["model_parallel"]
     if "linear_fc1" in name:
+        blocks = 1 if "shared_experts" in name else tp  # each TP rank halves its own outputs
         interleaved = model.get("use_interleaved_weight_layout_mlp", True)
-        return _runs([1, 1], rows // 2) if interleaved else _runs([rows // 2] * 2), (1, 1)
+        return _runs([1, 1], rows // 2) if interleaved else _runs(
+            [rows // blocks // 2] * 2, blocks
+        ), (1, 1)
     if re.search("linear_q_up_proj|linear_q_proj|linear_qb", name):
         return _runs([PLAIN, ROTARY], HEADS), (HEADS, HEADS)
     if re.search("linear_kv_up_proj|linear_kvb", name):
@@ -89,7 +93,7 @@ def _parts(model, name, rows):
     if "linear_qkv" in name and "kv_lora_rank" in model:
         return _runs([QUERY_RANK, LATENT, ROTARY]), (1, 1, 1)
     if "linear_qkv" in name:
-        groups = 1 if model.get("use_contiguous_weight_layout_attention") else GROUPS
+        groups = tp if model.get("use_contiguous_weight_layout_attention") else GROUPS
         sizes = [count * HEAD // groups for count in (HEADS, GROUPS, GROUPS)]
         return _runs(sizes, groups), (HEADS, GROUPS, GROUPS)
     return _runs([rows]), (1,)
@@ -100,14 +104,14 @@ def _pieces(config, name, whole):
         return np.split(
             whole.reshape(EXPERTS, -1, whole.shape[1]), 2 if "weight1" in name else 1, 2
         )
-    parts, heads = _parts(config["model"]["model_config"], name, len(whole))
+    parts, heads = _parts(config, name, len(whole))
     counts = heads if config["optimizer"].get("per_head") else [1] * len(heads)
     return [whole[parts == n].reshape(count, -1, whole.shape[1]) for n, count in enumerate(counts)]
 
 
 def _clip_factors(config, name, rows, gamma):
     model = config["model"]["model_config"]
-    parts, heads = _parts(model, name, rows)
+    parts, heads = _parts(config, name, rows)
     factors, normed = np.ones(rows), model["model_type"].startswith("qwen3")
     if normed:
         return factors * (gamma.min() if "q_layernorm" in name else 1)

@@ -1,9 +1,13 @@
 """Muon for MindFormers' models, by the YAML edit alone, on the simulated cluster."""
 
-import pytest
+from functools import partial
 
+import pytest
+from mindspore import Tensor
+
+from ms_optim.integrations.mindformers import job, optimizers
 from ms_optim.integrations.mindformers.comparison import compile_job
-from ms_optim.simulation import cost
+from ms_optim.simulation import cost, on_ranks
 from tests.integrations.jobs import errors, needs_mindformers, small_job, two_updates
 from tests.support import error
 
@@ -56,3 +60,19 @@ def test_the_defaults_give_the_updates_of_mindformers_own_muon():
     # from the exact result, so two that round differently end about 3% apart.
     limits = {name: 0.04 if "mlp.experts" in name else 1e-6 for name in found}
     assert {name: value for name, value in found.items() if not value < limits[name]} == {}
+
+
+def logits_after_the_monitor(config):
+    from mindformers.core.callback.callback import MaxLogitsMonitor
+
+    model = job.build(config).trainer.real_model
+    optimizers.Muon(model.trainable_params(), model=model)
+    (logits,) = (param for param in model.get_parameters() if "max_logits_val" in param.name)
+    logits.set_data(Tensor(logits.init_data().asnumpy() + 7))
+    MaxLogitsMonitor()._reset_max_attention_logit(model)
+    return logits.asnumpy().tolist()
+
+
+def test_the_monitor_that_the_trainer_adds_for_muon_can_reset_qwen3():
+    work = partial(logits_after_the_monitor, small_job("qwen3", **ONE))
+    assert on_ranks(work, 1, preload=["mindformers"]) == [[0] * 8]

@@ -1,9 +1,11 @@
 """Which matrices and heads the weights of MindFormers' layers hold.
 
-The order of the rows follows from each layer's class, which the model's config chose.
+The order of the rows follows from each layer's class, which the model's config chose. In the
+contiguous orders each TP rank splits its own part of the outputs, so the rows are [q|k|v] or
+[gate|up] within each part, and not within the whole.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +14,8 @@ from mindspore import Parameter
 
 from ...model import Attention, Experts, Fused, LatentAttention
 from ...model.attention import Rows
+
+Cuts = Mapping[str, Sequence[int]]  # by name, the number of parts along each dimension
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Heads:
     gains: tuple[str, ...] = ()
 
 
-def splits(model: Any, per_head: bool) -> dict[str, Fused | Experts]:
+def splits(model: Any, cuts: Cuts, per_head: bool) -> dict[str, Fused | Experts]:
     """The split of each weight that holds several matrices, by name."""
     config = model.get_gpt_transformer_config()
     found: dict[str, Fused | Experts] = {}
@@ -39,18 +43,18 @@ def splits(model: Any, per_head: bool) -> dict[str, Fused | Experts]:
             found[cell.weight2.name] = Experts(config.num_moe_experts, 1, "columns")
         elif _is(cell, "MLP") and cell.gated_linear_unit:
             weight = cell.linear_fc1.weight
-            pairs = weight.shape[0] // 2 if _is(cell, "MLPInterleaved") else 1
+            pairs = weight.shape[0] // 2 if _is(cell, "MLPInterleaved") else cuts[weight.name][0]
             found[weight.name] = Fused((1, 1), pairs)
         elif _is(cell, "MultiLatentAttention"):
             found |= _latent_splits(cell, config, per_head)
         elif _is(cell, "SelfAttention", "SelfAttentionContiguous"):
             heads = config.num_attention_heads, config.num_query_groups, config.num_query_groups
-            fused = Fused(heads, _groups(cell, config))
+            fused = Fused(heads, _groups(cell, config, cuts))
             found[cell.linear_qkv.weight.name] = replace(fused, heads=heads) if per_head else fused
     return found
 
 
-def attention_layers(model: Any) -> Iterator[Heads]:
+def attention_layers(model: Any, cuts: Cuts) -> Iterator[Heads]:
     """The attention layers that record their logits."""
     config = model.get_gpt_transformer_config()
     for _, cell in model.cells_and_names():
@@ -64,15 +68,16 @@ def attention_layers(model: Any) -> Iterator[Heads]:
             if gains := tuple(param.name for param in norm.get_parameters()) if norm else ():
                 yield Heads(logits, {}, gains)  # the norm would undo any scaling of the rows
             else:
-                yield Heads(logits, _with_biases(cell, _grouped_rows(cell, config)))
+                yield Heads(logits, _with_biases(cell, _grouped_rows(cell, config, cuts)))
 
 
 def _is(cell: Any, *classes: str) -> bool:
     return any(base.__name__ in classes for base in type(cell).__mro__)
 
 
-def _groups(cell: Any, config: Any) -> int:
-    return 1 if _is(cell, "SelfAttentionContiguous") else config.num_query_groups
+def _groups(cell: Any, config: Any, cuts: Cuts) -> int:
+    contiguous = _is(cell, "SelfAttentionContiguous")
+    return cuts[cell.linear_qkv.weight.name][0] if contiguous else config.num_query_groups
 
 
 def _first(cell: Any, *names: str) -> Any:
@@ -105,14 +110,14 @@ def _latent_splits(cell: Any, config: Any, per_head: bool) -> dict[str, Fused]:
     return found | {down.name: Fused(parts)}
 
 
-def _grouped_rows(cell: Any, config: Any) -> dict[str, Rows]:
+def _grouped_rows(cell: Any, config: Any, cuts: Cuts) -> dict[str, Rows]:
     weight = cell.linear_qkv.weight
     declared = Attention(
         weight.name,
         config.num_attention_heads,
         kv_heads=config.num_query_groups,
         qkv=weight.name,
-        groups=_groups(cell, config),
+        groups=_groups(cell, config, cuts),
     )
     return declared.rows(lambda name: (name, weight.shape[0]))
 

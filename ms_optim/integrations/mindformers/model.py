@@ -44,8 +44,11 @@ class Adapter:
         self.model = model
         shards.keep_out_of_op(model)
         self._cuts = shards.cuts_by_name(model)
-        self._splits = layers.splits(model, per_head)
+        self._splits = layers.splits(model, self._cuts, per_head)
         self.clip: Clip | None = None
+        if not hasattr(model, "reset_max_attention_logit"):
+            # The trainer's MaxLogitsMonitor calls it after every Muon step, and Qwen3 has none.
+            model.reset_max_attention_logit = model.model.reset_max_attention_logit
 
     def get_gpt_transformer_config(self) -> Any:
         return self.model.get_gpt_transformer_config()
@@ -64,7 +67,7 @@ class Adapter:
     def get_param_layer_indices(self, params: Sequence[Parameter]) -> tuple[int, ...]:
         """Plan the clip of the layers that `params` belong to, and return whom it scales."""
         indices = {param.name: index for index, param in enumerate(params)}
-        recorded = list(layers.attention_layers(self.model))
+        recorded = list(layers.attention_layers(self.model, self._cuts))
         if not recorded:
             warnings.warn(
                 "QK-clip is off, because the model records no logits; set its "
