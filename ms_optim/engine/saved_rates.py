@@ -10,7 +10,7 @@ from mindspore import Tensor
 
 from ..tensors import overwrite
 from .rate_group import RateGroup
-from .sources import declared_peak
+from .sources import Source, declared_peak
 
 
 def record(groups: Collection[RateGroup]) -> dict[str, Any]:
@@ -34,6 +34,7 @@ def record(groups: Collection[RateGroup]) -> dict[str, Any]:
 def restore(groups: Collection[RateGroup], saved: Mapping[str, Any], has_run: bool) -> None:
     """Take back what the run had changed, for each group whose settings are still the same."""
     records = {name: group for group in saved["groups"] for name in group["parameters"]}
+    wanted: dict[str, tuple[float | None, float]] = {}
     for group in groups:
         for place, name in {place: param.name for param, place in group.parameters}.items():
             overwrite(group.table.used[place], Tensor(saved["used"].get(name, 0), ms.float32))
@@ -53,9 +54,27 @@ def restore(groups: Collection[RateGroup], saved: Mapping[str, Any], has_run: bo
         ((constant, factor),) = states
         # A rate that was set between building and loading is the user's, and stays.
         if has_run or factor != 1 or constant not in (None, group.built_with):
-            if constant is not None:
+            wanted[group.name] = constant, factor
+    _apply(groups, wanted)
+
+
+def _apply(groups: Collection[RateGroup], wanted: Mapping[str, tuple[float | None, float]]) -> None:
+    """Set these groups' constants and factors, and move no other group that shares a constant."""
+    constants: dict[Source, set[float | None]] = {group.source: set() for group in groups}
+    for group in groups:
+        if group.is_constant:
+            own = wanted[group.name][0] if group.name in wanted else group.constant
+            constants[group.source].add(own)
+    for group in groups:
+        if group.name not in wanted:
+            continue
+        constant, factor = wanted[group.name]
+        if constant is not None:
+            if len(constants[group.source]) > 1 and group.constant:
+                factor *= constant / group.constant
+            else:
                 group.set_constant(constant)
-            group.set_factor(factor)
+        group.set_factor(factor)
 
 
 def restore_format1(groups: Collection[RateGroup], saved: Mapping[str, float]) -> None:

@@ -275,3 +275,13 @@ def test_format_1_cannot_say_who_changed_a_rate_so_the_lower_is_taken(built, exp
     with pytest.warns(UserWarning, match="old format"):
         optimizer.rates.restore(None, {"learning_rate": 0.02})
     assert optimizer.rates["default"] == pytest.approx(expected)
+
+
+@either_order
+def test_a_restored_rate_leaves_a_group_that_now_shares_its_source_alone(order, eager, tmp_path):
+    step = TrainStep(*grouped(AdamW, {"name": "w", "lr": 0.02}, {}, learning_rate=0.02))
+    step.rates["w"] = 0.005
+    step.save_checkpoint(tmp_path)
+    step = TrainStep(*grouped(AdamW, {}, {}, order, learning_rate=0.02))
+    step.load_checkpoint(tmp_path)
+    assert step_moves(step) == (0.005, 0.02)
