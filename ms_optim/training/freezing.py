@@ -64,11 +64,17 @@ class LayerModes:
             return False
         # Every Cell starts in evaluation mode, but only `set_train` leaves a flag.
         stopped = [cell for cell in self._cells if cell.get_flags().get("training") is False]
-        as_given = before is None and self._network.training
-        evaluated = not as_given and self._holds_the_model(stopped)
-        if evaluated or not self._network.training:
+        model = self._holder_of_the_model(stopped)
+        if before is None and model is not None:
+            if self._network.training or _trains_a_part(model):
+                model = None  # these are the user's modes, and no evaluation's
+            else:
+                inside = {id(cell) for _, cell in model.cells_and_names()}
+                self._frozen = [c for c in stopped if id(c) not in inside and _MARK not in vars(c)]
+        if model is not None or not self._network.training:
             self._network.set_train(True)
-        self._frozen = self._frozen if evaluated else [c for c in stopped if _MARK not in vars(c)]
+        if model is None:
+            self._frozen = [cell for cell in stopped if _MARK not in vars(cell)]
         for cell in (*self._frozen, *(cell for cell in self._cells if _MARK in vars(cell))):
             cell.add_flags(training=False)
         self._training_modes = self.present()
@@ -89,12 +95,17 @@ class LayerModes:
                 if not flagged:
                     del cell.get_flags()["training"]
 
-    def _holds_the_model(self, cells: list[nn.Cell]) -> bool:
+    def _holder_of_the_model(self, cells: list[nn.Cell]) -> nn.Cell | None:
+        """The outermost of these that holds all the trainable weights."""
         count = len(self._network.trainable_params())
         candidates = (
             cell for cell in cells if not isinstance(cell, NORMS) and _MARK not in vars(cell)
         )
-        return any(len(cell.trainable_params()) == count for cell in candidates)
+        return next((cell for cell in candidates if len(cell.trainable_params()) == count), None)
+
+
+def _trains_a_part(model: nn.Cell) -> bool:
+    return any(cell.training and cell.trainable_params() for _, cell in model.cells_and_names())
 
 
 class FrozenWeights:

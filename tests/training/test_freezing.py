@@ -87,3 +87,28 @@ def test_an_optimizer_on_its_own_warns_once_of_a_frozen_weight():
     with pytest.warns(UserWarning, match="b has requires_grad=False") as caught:
         [optimizer(ones) for _ in range(2)]
     assert sum("requires_grad" in str(each.message) for each in caught) == 1
+
+
+def two_blocks():
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    return nn.SequentialCell([nn.SequentialCell(nn.Dense(n, 2), nn.BatchNorm1d(2)) for n in (4, 2)])
+
+
+def test_a_model_may_be_stopped_and_one_part_of_it_started():
+    model = two_blocks().set_train(False)
+    model[1].set_train(True)
+    step = step_of(nn.WithLossCell(model, nn.MSELoss()))
+    for _ in range(2):
+        assert not statistics_move(step, model[0][1])
+        assert statistics_move(step, model[1][1])
+        model.set_train(False)
+
+
+def test_an_evaluation_before_the_first_step_leaves_a_layer_beside_the_model_frozen():
+    both = two_blocks()
+    fixed, model = (block.set_train(False) for block in both)
+    for param in fixed.trainable_params():
+        param.requires_grad = False
+    step = step_of(nn.WithLossCell(both, nn.MSELoss()))
+    assert not statistics_move(step, fixed[1])
+    assert statistics_move(step, model[1])
