@@ -66,16 +66,15 @@ class AdamRule(MomentRule):
     ) -> tuple[Tensor, Tensors]:
         if self.maximize:
             g = -g
-        if self.decoupled:
-            p = p * (1 - lr * wd)
-        else:
+        if not self.decoupled:
             g = g + wd * p
         m, v = self.moments(g, state[0], state[1])
         state = (m, v, ops.maximum(state[2], v)) if self.amsgrad else (m, v)
         # The corrections go into the scalars, which spares two passes over the moments.
         root = ops.sqrt(self.correction(self.betas[1], step))
         rate = lr * root / self.correction(self.betas[0], step)
-        return p - rate * (m / (ops.sqrt(state[-1]) + self.eps * root)), state
+        change = rate * (m / (ops.sqrt(state[-1]) + self.eps * root))
+        return p - (change + lr * wd * p if self.decoupled else change), state
 
 
 class AdamWRule(AdamRule):
