@@ -102,9 +102,9 @@ def _widened(state: tuple[Parameter, ...]) -> Tensors:
 
 def _kept(on_cpu: bool, label: str, result: Any, like: Tensor, state: Any) -> Tensor:
     """Check a rule's pair of a Tensor and the new state, store the state, and give the Tensor."""
-    _check_pair(label, isinstance(result, (tuple, list)) and len(result) == 2)
+    _check_pair(label, _is_sequence(result) and len(result) == 2)
     value, new = result
-    _check_pair(label, isinstance(new, (tuple, list)))
+    _check_pair(label, _is_sequence(new))
     check_shapes(label, "a weight or direction", shape_of(value), like.shape)
     _check_count(label, len(new), len(state))
     if not state:
@@ -121,7 +121,12 @@ def _read_now(value: Tensor) -> Tensor:
 
 
 def shape_of(value: Any) -> Any:
-    return value.shape if isinstance(value, (Tensor, Parameter)) else "no Tensor"
+    return value.shape if isinstance(value, Tensor) else "no Tensor"
+
+
+def _is_sequence(value: Any) -> bool:
+    # The compiler links all uses of equal tuples, at a cost that grows with their square.
+    return isinstance(value, tuple) or isinstance(value, list)  # noqa: SIM101
 
 
 @ops.constexpr(reuse_result=False)
