@@ -13,7 +13,7 @@ from ..model.protocol import MuonModel, check_model
 from ..model.routing import MAX_LOGITS, Route, route_network
 from ..native.kernel import choose_backend
 from ..offload import Offload
-from ..parallel import ShardLayout, world_size
+from ..parallel import ShardLayout, on_cpu, world_size
 from ..parallel.agreement import compare
 from ..tensors import overwrite
 from ..tuples import each
@@ -88,6 +88,9 @@ class Optimizer(GroupedOptimizer):
         self.shard_state = checks.flag("shard_state", shard_state)
         self.bucket_size = checks.integer("bucket_size", bucket_size)
         masters = checks.flag("master_weights", master_weights)
+        narrow = [param.name for param in self.parameters if param.dtype == ms.bfloat16]
+        if narrow and shard_state and not masters and on_cpu():
+            raise ValueError(f"{narrow[0]}: on a CPU, shard_state needs its master_weights")
         storage = Storage(choose_dtype(state_dtype), masters, offload, self._prefixes)
         self._names = tuple(param.name for param in self.parameters)
         self._shapes = tuple(tuple(param.shape) for param in self.parameters)
@@ -103,7 +106,7 @@ class Optimizer(GroupedOptimizer):
         self.state_parameters = ParameterTuple({id(param): param for param in kept}.values())
         self.clip: Any = None
         self.zero = Tensor(0.0, ms.float32)
-        self.broadcasts = plan_broadcasts(self.entries, self.parameters, self.bucket_size)
+        self.broadcasts = plan_broadcasts(self.entries, self._state, self.bucket_size)
         self._make_settings(lr_scales)
         self._settings_changed()
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, ops
+from mindspore import Tensor, ops
 
 from ..parallel import on_cpu
 from ..parallel.exchange import Share
@@ -12,10 +12,11 @@ from ..parallel.owners import in_buckets
 from ..tensors import cast, store
 from ..tuples import each
 from .plan import Entry
+from .state import State
 
 
 def plan_broadcasts(
-    entries: Sequence[Entry], params: Sequence[Parameter], bucket_size: int
+    entries: Sequence[Entry], state: State, bucket_size: int
 ) -> tuple["WeightBroadcast", ...]:
     """The buckets, in an order that all ranks agree on."""
     routes: dict[tuple[int, int, str], list[Entry]] = {}
@@ -24,7 +25,7 @@ def plan_broadcasts(
             key = entry.layout.shards, entry.keepers.start, str(entry.dtype)
             routes.setdefault(key, []).append(entry)
     return tuple(
-        WeightBroadcast([own[n] for n in bucket], params)
+        WeightBroadcast([own[n] for n in bucket], state)
         for _, own in sorted(routes.items())
         for bucket in in_buckets([entry.layout.local_shape for entry in own], bucket_size)
     )
@@ -34,16 +35,19 @@ def plan_broadcasts(
 class WeightBroadcast:
     """One bucket of weights, in their own type. A CPU's collectives take only float32."""
 
-    def __init__(self, entries: Sequence[Entry], params: Sequence[Parameter]) -> None:
+    def __init__(self, entries: Sequence[Entry], state: State) -> None:
         first: Any = entries[0]
         replicas = first.layout.replicas
         (root,) = (rank for rank in replicas if rank in first.keepers)
         self.on_cpu = on_cpu()
         self.dtype = ms.float32 if self.on_cpu else first.dtype
-        self.weights = tuple(params[entry.index] for entry in entries)
+        self.weights = tuple(state.weights[entry.index] for entry in entries)
+        # A CPU cannot read a bfloat16 weight again after writing it. Its master rounds to the same.
+        sources = state.masters if self.on_cpu else state.weights
+        self.sources = tuple(sources[entry.index] for entry in entries)
         self.share = Share([e.layout.local_shape for e in entries], replicas, root, self.dtype)
 
     def __call__(self, zero: Tensor) -> Tensor:
-        weights, zero = self.share(each(ops.partial(cast, self.dtype), self.weights), zero)
+        weights, zero = self.share(each(ops.partial(cast, self.dtype), self.sources), zero)
         # The root writes too: the compiler would drop a collective whose result it does not use.
         return ops.depend(zero, each(ops.partial(store, self.on_cpu), self.weights, weights))
