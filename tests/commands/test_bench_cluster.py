@@ -24,6 +24,7 @@ def test_sizes_that_do_not_divide_are_refused(refusal, flags, message):
 
 
 @needs_mindformers
+@pytest.mark.slow
 def test_mindformers_repeats_the_products_that_our_ranks_share(command):
     flags = "--worlds 2 --layers 1 --width 128 --tp 1 --ep 1 --op 1 --json out.json --cache cache"
     assert command("bench-cluster", *flags.split()).status == 0

@@ -114,6 +114,7 @@ def test_fewer_layers_fill_every_stage_of_the_pipeline(layers):
 
 
 @needs_mindformers
+@pytest.mark.slow
 def test_it_reports_a_last_stage_beside_mindformers_and_leaves_no_files(command):
     config = pipeline({"auto_register": "ms_optim_register.Muon", "betas": [0.9, 0.95]})
     config["parallel"]["parallel_optimizer_config"]["parallel_optimizer_threshold"] = 0

@@ -49,6 +49,7 @@ def test_every_ranks_shards_match_the_oracle(name):
         }
 
 
+@pytest.mark.slow
 def test_the_defaults_give_the_updates_of_mindformers_own_muon():
     config = small_job("deepseek_v3", 2, 2, 2, 2, **ONE, first_k_dense_replace=0)
     # Its Muon takes every matrix for cut by OP, however small.

@@ -12,6 +12,7 @@ from tests.parallel import replicated_worker
 from tests.parallel import sharded_worker as worker
 
 
+@pytest.mark.slow
 def test_four_ranks_match_one_and_each_matrix_is_orthogonalised_once(tmp_path, library):
     msrun(worker.__file__, 4, tmp_path, timeout=500)
     reports = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(4)]
@@ -27,6 +28,7 @@ def test_four_ranks_match_one_and_each_matrix_is_orthogonalised_once(tmp_path, l
 
 
 @pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.slow
 def test_replicas_that_shard_their_state_match_one_process(world, tmp_path, library):
     msrun(replicated_worker.__file__, world, tmp_path)
     shares = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(world)]
