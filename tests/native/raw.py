@@ -68,6 +68,7 @@ def check_everything(library, shapes=SHAPES):
             ("bfloat16", "jordan", 3e-2),
             ("bfloat16", "deepseek_v4", 3e-2),
             ("int16", "jordan", 2e-3),
+            ("int16", "deepseek_v4", 2e-3),
             ("mindformers", "jordan", 1e-1),
         ]:
             exact = oracle.orthogonalize(x, name)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from ms_optim import native
 from ms_optim.accuracy import oracle
 from ms_optim.native import words
+from ms_optim.newton_schulz.coefficients import SETS
 from tests.native import raw
 from tests.support import error, normal, with_spectrum
 
@@ -44,13 +45,37 @@ def test_hard_inputs_stay_near_the_svd_at_every_scale(each_kernel, shape):
             assert error(result, exact) < 1e-2, (name, scale)
 
 
-@given(st.integers(32, 400), st.integers(32, 900))
-def test_equal_entries_which_all_round_the_same_way_stay_within_five_percent(
-    library, rows, columns
+@pytest.mark.parametrize("name", SETS)
+@given(st.integers(32, 300), st.integers(32, 700), st.floats(0.2, 1), st.integers(0, 100))
+@example(rows=225, columns=684, level=1.0, seed=0)
+@example(rows=294, columns=560, level=1.0, seed=0)
+def test_repeated_entries_which_round_alike_stay_within_five_percent(
+    library, name, rows, columns, level, seed
 ):
-    x = np.ones((rows, columns), np.float32)
-    exact = x * oracle.landing(1.0) / np.sqrt(x.size)
-    assert error(raw.orthogonalize(library, x, "int16"), exact) < 5e-2
+    random = np.random.default_rng(seed)
+    left, right = random.choice([1, level], rows), random.choice([1, -1], columns)
+    x = np.outer(left, right).astype(np.float32)
+    exact = x * oracle.landing(1.0, name) / np.linalg.norm(x.astype(float))
+    assert error(raw.orthogonalize(library, x, "int16", name), exact) < 5e-2
+
+
+@pytest.mark.parametrize("shape", [(96, 300), (270, 62), (128, 128)])
+@pytest.mark.parametrize("rank", [2, 3, 40])
+def test_a_long_iteration_does_not_blow_up_its_early_rounding(each_kernel, shape, rank):
+    x = with_spectrum(*shape, [1.0] * rank)
+    result = raw.orthogonalize(each_kernel, x, "int16", "deepseek_v4")
+    assert error(result, oracle.orthogonalize(x, "deepseek_v4")) < 2e-2
+    assert not np.array_equal(result, raw.orthogonalize(each_kernel, x, "float32", "deepseek_v4"))
+
+
+def test_a_last_stretch_that_grows_too_much_for_int16_is_all_float32(library):
+    x, plans = normal((64, 192)), []
+    for precision in ("int16", "float32"):
+        plans.append(words.encode(words.iteration(precision, [(2000.0, -1.0, 0.5, True)])))
+    results = np.empty((2, *x.shape), np.float32)
+    for plan, result in zip(plans, results):
+        library.call_on_arrays("mso_orthogonalize", plan, x, result)
+    np.testing.assert_array_equal(*results)
 
 
 def test_it_rounds_and_has_under_half_the_error_of_pytorchs_muon(library):

@@ -1,6 +1,7 @@
 #include "newton_schulz.h"
 
 #include <cmath>
+#include <cstring>
 
 #include "elementwise.h"
 #include "float32.h"
@@ -57,20 +58,26 @@ float bring_into_range(float* x, Size count, double norm) {
   return 1 / (norm * factor);
 }
 
-}  // namespace
+// A step's rounding errors grow by the a's of all that follow it. Jordan's five make 485.
+constexpr double kLargestInt16Growth = 1000;
 
-float* reserve_matrix(Shape shape, const Iteration& iteration) {
-  return workspace().floats(choose(shape, iteration.precision).floats);
+// The first stretches of a long iteration, which int16 leaves to float32.
+Size steps_before_int16(const Iteration& iteration) {
+  if (iteration.precision != Precision::kInt16) return 0;
+  const auto& steps = iteration.steps;
+  Size first = steps.size();
+  double growth = 1;
+  for (Size index = first - 1; index >= 0; --index) {
+    if ((growth *= std::abs(steps[index].a)) > kLargestInt16Growth) break;
+    if (index == 0 || steps[index - 1].restart) first = index;
+  }
+  return first;
 }
 
-float* orthogonalize(float* x, Shape shape, double norm, const Iteration& iteration) {
-  const auto& steps = iteration.steps;
-  const Path path = choose(shape, iteration.precision).path;
-  if (path == Path::kMindFormers) return iterate_as_mindformers(x, shape, steps);
-  if (norm == 0) return x;
-  const float scale = bring_into_range(x, shape.size(), norm);
-  const bool rounds = iteration.precision == Precision::kBfloat16;
-  switch (path) {
+float* iterate(float* x, Shape shape, float scale, const std::vector<Step>& steps,
+               Precision precision) {
+  const bool rounds = precision == Precision::kBfloat16;
+  switch (choose(shape, precision).path) {
     case Path::kTiles:
       return iterate_on_tiles(x, shape, scale, steps);
     case Path::kInt16:
@@ -80,6 +87,26 @@ float* orthogonalize(float* x, Shape shape, double norm, const Iteration& iterat
     default:
       return iterate_in_float32(BlasProducts(shape), x, shape, scale, steps, rounds);
   }
+}
+
+}  // namespace
+
+float* reserve_matrix(Shape shape, const Iteration& iteration) {
+  const Size before = steps_before_int16(iteration) ? choose(shape, Precision::kFloat32).floats : 0;
+  return workspace().floats(std::max(before, choose(shape, iteration.precision).floats));
+}
+
+float* orthogonalize(float* x, Shape shape, double norm, const Iteration& iteration) {
+  const auto& [precision, steps] = iteration;
+  if (precision == Precision::kMindFormers) return iterate_as_mindformers(x, shape, steps);
+  if (norm == 0) return x;
+  const float scale = bring_into_range(x, shape.size(), norm);
+  const auto rest = steps.begin() + steps_before_int16(iteration);
+  if (rest == steps.begin()) return iterate(x, shape, scale, steps, precision);
+  float* result = iterate(x, shape, scale, {steps.begin(), rest}, Precision::kFloat32);
+  if (rest == steps.end()) return result;
+  std::memmove(x, result, shape.size() * sizeof *x);
+  return iterate(x, shape, 1, {rest, steps.end()}, precision);
 }
 
 }  // namespace mso

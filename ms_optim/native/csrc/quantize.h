@@ -42,18 +42,29 @@ void quantize(const float* from, Size rows, Word* words, float* scales) {
     const float by_norm = sums[j] + sums[kWidth + j] + kUnderflow;
     const float by_entry =
         kRatio * kRatio * (largest[j] > largest[kWidth + j] ? largest[j] : largest[kWidth + j]);
-    scales[j] = std::sqrt(by_entry > by_norm ? by_entry : by_norm) / kLargestNorm;
-    factors[j] = 1 / scales[j];
+    const float jitter = 1 - j * j * 0x1p-15f;  // so that equal columns' errors do not add up
+    factors[j] = jitter * kLargestNorm / std::sqrt(by_entry > by_norm ? by_entry : by_norm);
   }
   // Adding this leaves the nearest integer in a float's low bits. Unlike a cast, it is defined for
   // NaN, which then lives on in the scale.
   constexpr float kRounder = 0x1.8p23f;
+  float rounded_sums[kWidth] = {};
   for (const float* pair = from; pair < end; pair += 2 * kWidth, words += kWidth) {
 #pragma omp simd
     for (int j = 0; j < kWidth; ++j) {
-      words[j] = (bits_of(pair[j] * factors[j] + kRounder) & 0xFFFF) |
-                 bits_of(pair[kWidth + j] * factors[j] + kRounder) << 16;
+      const float first = pair[j] * factors[j] + kRounder;
+      const float second = pair[kWidth + j] * factors[j] + kRounder;
+      words[j] = (bits_of(first) & 0xFFFF) | bits_of(second) << 16;
+      rounded_sums[j] +=
+          (first - kRounder) * (first - kRounder) + (second - kRounder) * (second - kRounder);
     }
+  }
+  // The scale gives the column its norm back. Equal entries all round the same way, which would
+  // move a singular value near 1, where the iteration is steepest.
+#pragma omp simd
+  for (int j = 0; j < kWidth; ++j) {
+    const float rounded = rounded_sums[j] > 1 ? rounded_sums[j] : 1;
+    scales[j] = std::sqrt(sums[j] + sums[kWidth + j]) / std::sqrt(rounded);
   }
 }
 
