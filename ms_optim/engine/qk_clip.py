@@ -21,6 +21,10 @@ class QKClip:
         self.weights, self.masters, self.on_cpu = weights, masters, on_cpu()
         self.mastered = tuple(master is not weight for weight, master in zip(weights, masters))
         self.names = tuple(weight.name for weight in weights)
+        # A CPU graph cannot read a bfloat16 Parameter a second time, between two writes.
+        self.unreadable = tuple(
+            master.name if self.on_cpu and master.dtype == ms.bfloat16 else "" for master in masters
+        )
         self.layers = model.get_param_layer_indices(weights)
         self.threshold = Tensor([float(threshold)], ms.float32)
         make = getattr(model, "make_model_muon_fns", None)
@@ -34,6 +38,13 @@ class QKClip:
         if not pairs:
             return ()
         indices, clipped = column(pairs, 0), column(pairs, 1)
+        _refuse(pick(self.unreadable, indices))
         targets = (pick(self.mastered, indices), pick(self.weights, indices))
         masters = pick(self.masters, indices)
         return each(ops.partial(write, self.on_cpu), *targets, masters, each(widen, clipped))
+
+
+@ops.constexpr(reuse_result=False)
+def _refuse(names: tuple[str, ...]) -> None:
+    for name in filter(None, names):
+        raise ValueError(f"{name} is bfloat16, so on a CPU QK-clip needs its master_weights")

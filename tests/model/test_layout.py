@@ -129,6 +129,15 @@ def test_the_master_is_clipped_and_logits_of_zero_or_less_are_left(backend):
     np.testing.assert_array_equal(array(weight), expected)
 
 
+def test_clipping_bfloat16_weights_without_masters_is_refused_on_a_cpu():
+    network = Network(MultiHead())
+    network.layer.q.weight.set_dtype(ms.bfloat16)
+    layout = ModelLayout(network, attention=MultiHead.declared)
+    optimizer = Muon(network.trainable_params(), model=layout, master_weights=False)
+    with pytest.raises(ValueError, match=r"q\.weight is bfloat16, .* needs its master_weights"):
+        optimizer(tensors(normal(param.shape) for param in optimizer.parameters))
+
+
 def holder(**shapes):
     cell = nn.Cell()
     for name, shape in shapes.items():
