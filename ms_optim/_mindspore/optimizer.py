@@ -10,5 +10,8 @@ class UndealtOptimizer(nn.Optimizer):
     know. Ours are sharded by their model.
     """
 
+    # As in `Graph`: an enclosing Cell's every call would visit each of the Cells inside.
+    compile_phase = ""
+
     def _use_parallel_optimizer(self) -> None:
         self.use_parallel, self.optim_filter = False, (True,) * self.param_length

@@ -73,3 +73,11 @@ def test_the_stock_parallel_optimizer_leaves_ours_alone():
         assert not AdamW(weights).use_parallel
     finally:
         ms.reset_auto_parallel_context()
+
+
+def test_a_stock_step_does_not_hand_its_phase_to_each_cell_of_our_optimizer():
+    net = Linear()
+    step = nn.TrainOneStepCell(net, AdamW(net.trainable_params()))
+    step(*map(Tensor, grads(1, 1)))
+    assert net.compile_phase == step.compile_phase
+    assert step.optimizer.update.compile_phase is None

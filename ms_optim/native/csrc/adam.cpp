@@ -36,9 +36,11 @@ void adam_chunk(const Entry& entry, const AdamSettings& settings, float m_factor
     const auto update_one = [=](Size i) {
       const float p = weight[i];
       const float g = kDecoupled ? sign * gradient[i] : sign * gradient[i] + decay * p;
-      const float mean = m[i] = first(m[i], g);
-      float square = v[i] = second(v[i], g * g);
-      if constexpr (kAmsgrad) square = max_v[i] = max_v[i] > square ? max_v[i] : square;
+      // Loads come first: one would wait for a store to the same offset in another page.
+      const float mean = first(m[i], g), largest = kAmsgrad ? max_v[i] : 0;
+      float square = second(v[i], g * g);
+      m[i] = mean, v[i] = square;
+      if constexpr (kAmsgrad) square = max_v[i] = largest > square ? largest : square;
       const float update = mean * m_factor / (std::sqrt(square) * root_factor + eps);
       weight[i] = p - rate * (kDecoupled ? update + decay * p : update);
     };

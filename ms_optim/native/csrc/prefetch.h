@@ -9,17 +9,18 @@ namespace mso {
 // In floats. The operands of a smaller matrix stay in the level-2 cache.
 constexpr Size kSmallestPrefetched = 1 << 17;
 
-inline void fetch_line(std::uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+template <int kCacheLevel = 1>
+void fetch_line(std::uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - kCacheLevel);
 }
 
 // Calls update(i) for each i below `count`, vectorised, and reads ahead in the arrays that it uses.
 template <class Update, class... Floats>
 void stream(Size count, const Update& update, const Floats*... arrays) {
-  constexpr Size kLine = 16, kBytesAhead = 2048;
+  constexpr Size kLine = 16, kBytesAhead = 768;
   Size first = 0;
   for (; first + kLine <= count; first += kLine) {
-    (fetch_line(reinterpret_cast<std::uintptr_t>(arrays + first) + kBytesAhead), ...);
+    (fetch_line<2>(reinterpret_cast<std::uintptr_t>(arrays + first) + kBytesAhead), ...);
 #pragma omp simd
     for (Size i = 0; i < kLine; ++i) update(first + i);
   }
