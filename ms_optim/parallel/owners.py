@@ -14,8 +14,9 @@ from .layout import ShardLayout
 # For each rank or team, the positions that it works on at one time.
 Round = dict[int, list[int]]
 
-# The compiler's work on a tuple grows with the square of its length.
-_MOST_IN_A_BUCKET = 64
+# The compiler's work on a tuple grows with the square of its length. The first limit is for the
+# tensors of one collective, and is higher since each collective has a latency of its own.
+_MOST_IN_A_BUCKET, MOST_UPDATED_AT_ONCE = 64, 32
 
 
 def matrix_shape(layout: ShardLayout) -> tuple[int, ...]:
@@ -87,7 +88,8 @@ def plan_rounds(
     queues: dict[int, deque[int]] = {owner: deque() for owner in sorted(set(owners))}
     for position in sorted(range(len(layouts)), key=lambda i: (-math.prod(shapes[i]), shapes[i])):
         queues[owners[position]].append(position)
-    most = max(_MOST_IN_A_BUCKET // (layouts[0].shards if layouts[0].gathered else 1), 1)
+    shards = layouts[0].shards if layouts[0].gathered else 1
+    most = min(max(_MOST_IN_A_BUCKET // shards, 1), MOST_UPDATED_AT_ONCE)
     rounds = []
     while queues := {owner: queue for owner, queue in queues.items() if queue}:
         room = max(bucket_size, *(math.prod(shapes[queue[0]]) for queue in queues.values()))
