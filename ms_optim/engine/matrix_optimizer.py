@@ -54,7 +54,9 @@ class MatrixOptimizer(Optimizer):
                 stacklevel=3,
             )
         if model is not None and qk_clip_threshold is not None:
-            self.clip = QKClip(self._described, self.parameters, self.masters, qk_clip_threshold)
+            self.clip = QKClip(
+                self._described, self.entries, self.parameters, self.masters, qk_clip_threshold
+            )
 
     def _default_rules(self) -> tuple[Rule, ...]:
         return self.rule, self._fallback[0]

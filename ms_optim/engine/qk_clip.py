@@ -1,5 +1,6 @@
 """Calling a model's QK-clip after the update."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
@@ -8,6 +9,7 @@ from mindspore import ParameterTuple, Tensor, ops
 from ..parallel import on_cpu
 from ..tensors import widen
 from ..tuples import column, each, pick
+from .plan import Entry
 from .subset import write
 
 
@@ -16,14 +18,20 @@ class QKClip:
     """The model is shown the float32 masters, and what it returns goes to them and the weights."""
 
     def __init__(
-        self, model: Any, weights: ParameterTuple, masters: ParameterTuple, threshold: float
+        self,
+        model: Any,
+        entries: Sequence[Entry],
+        weights: ParameterTuple,
+        masters: ParameterTuple,
+        threshold: float,
     ) -> None:
         self.weights, self.masters, self.on_cpu = weights, masters, on_cpu()
         self.mastered = tuple(master is not weight for weight, master in zip(weights, masters))
         self.names = tuple(weight.name for weight in weights)
         # A CPU graph cannot read a bfloat16 Parameter a second time, between two writes.
         self.unreadable = tuple(
-            master.name if self.on_cpu and master.dtype == ms.bfloat16 else "" for master in masters
+            entry.name if self.on_cpu and entry.updated_here and master.dtype == ms.bfloat16 else ""
+            for entry, master in zip(entries, masters)
         )
         self.layers = model.get_param_layer_indices(weights)
         self.threshold = Tensor([float(threshold)], ms.float32)

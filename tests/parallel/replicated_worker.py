@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from mindspore.communication import get_group_size, get_rank, init
 
-from ms_optim import AdamW, Lion, Muon, Offload, TrainStep, native
+from ms_optim import AdamW, Lion, ModelLayout, Muon, Offload, TrainStep, native
+from tests.model.test_layout import MultiHead, Network
 from tests.parallel import sharded_worker as sharded
 from tests.support import array, gradients, parameters, tensors
 
@@ -49,6 +50,20 @@ def check_training_and_checkpoints(rank, world):
     sharded.expect(step, sharded.after_updates(2)[0], 1, 1, rank)
 
 
+def check_clipping_in_bfloat16():
+    """Only the rank that keeps a weight has its master."""
+    network = Network(MultiHead())
+    weight = network.layer.q.weight
+    weight.set_dtype(ms.bfloat16)
+    expected = array(weight).copy()
+    expected[:3] /= 2  # the first head's query takes the square root of 100 / 400
+    layout = ModelLayout(network, attention=MultiHead.declared)
+    optimizer = Muon(network.trainable_params(), 0.0, model=layout, shard_state=True)
+    network.layer.max_logits.max_logits_val.set_data(ms.Tensor([400.0, 1, 1, 1]))
+    optimizer(tensors(gradients(optimizer.parameters, 0)))
+    np.testing.assert_array_equal(array(weight), expected)
+
+
 def check_disagreement(rank):
     network = sharded.Network(1, 1, rank)
     optimizer = AdamW(network, shard_state=rank == 0)
@@ -64,6 +79,7 @@ if __name__ == "__main__":
     if WORLD == 2:
         check_disagreement(RANK)
         compare(Lion, {"a": (3, 4), "b": (5,)}, ms.bfloat16)
+        check_clipping_in_bfloat16()
     else:
         compare(Muon, {"only": (6, 4)}, backend="graph")  # more ranks than matrices
         check_training_and_checkpoints(RANK, WORLD)
