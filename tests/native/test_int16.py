@@ -68,6 +68,16 @@ def test_a_long_iteration_does_not_blow_up_its_early_rounding(each_kernel, shape
     assert not np.array_equal(result, raw.orthogonalize(each_kernel, x, "float32", "deepseek_v4"))
 
 
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("shape", [(266, 271), (512, 512)])
+def test_a_long_iteration_keeps_the_rank_of_repeated_rows(each_kernel, shape, precision, request):
+    if each_kernel.instructions == "generic":
+        request.applymarker(pytest.mark.xfail(reason="a BLAS sums each patch in its own order"))
+    x = np.tile(normal(shape[1:]), (shape[0], 1))
+    exact = x * oracle.landing(1.0, "deepseek_v4") / np.linalg.norm(x.astype(float))
+    assert error(raw.orthogonalize(each_kernel, x, precision, "deepseek_v4"), exact) < 2e-2
+
+
 def test_a_last_stretch_that_grows_too_much_for_int16_is_all_float32(library):
     x, plans = normal((64, 192)), []
     for precision in ("int16", "float32"):

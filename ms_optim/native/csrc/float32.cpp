@@ -18,12 +18,13 @@ int stretch_for(const Products& products, Shape shape) {
 
 class Floats final : public Operands {
  public:
-  Floats(const Products& products, float* x, Size floats, float scale, bool rounds)
+  Floats(const Products& products, float* x, Size floats, float scale, bool rounds, bool apart)
       : products_(products),
         x_(x),
         next_(x + floats - products.large()),
         scale_(scale),
-        rounds_(rounds) {
+        rounds_(rounds),
+        apart_(apart) {
     products.pack(x_, next_);
   }
 
@@ -31,12 +32,14 @@ class Floats final : public Operands {
 
   void gram(int slot) override {
     float* out = small(slot);
+    identity_[slot] = 0;
     products_.gram(x_, scale_ * scale_, out, [&](Part part) { round_and_shift(out, part, 0); });
   }
 
   void combine(int left, int right, Step step, int slot) override {
     const float* u = small(left);
     float* out = small(slot);
+    identity_[slot] = step.a + identity_[left] * (step.b + step.c * identity_[right]);
     if (step.c == 0) {
       return products_.for_parts([&](Part part) {
         change_part(out, part, [=](float, Size i) { return step.b * u[i]; });
@@ -52,7 +55,14 @@ class Floats final : public Operands {
   }
 
   void transform(bool last) override {
+    if (apart_) {
+      products_.for_parts([&](Part part) { round_and_shift(small(0), part, -identity_[0]); });
+    }
     products_.transform(small(0), x_, scale_, next_, [&](Part part) {
+      if (apart_) {
+        const float factor = scale_ * identity_[0], *x = x_;
+        change_part(next_, part, [=](float sum, Size i) { return sum + factor * x[i]; });
+      }
       if (rounds_ && !last) change_part(next_, part, kRound);
     });
     std::swap(x_, next_);
@@ -81,6 +91,10 @@ class Floats final : public Operands {
   float *x_, *next_;
   float scale_;  // what X has yet to be multiplied by
   const bool rounds_;
+  // Whether X's own multiple is added after the product. Within the sum, it comes at another place
+  // for each row, so equal rows round differently and the rank of X rises.
+  const bool apart_;
+  float identity_[kLongestStretch + 1] = {};  // the multiple of I in each slot
 };
 
 }  // namespace
@@ -93,7 +107,8 @@ float* iterate_in_float32(const Products& products, float* x, Shape shape, float
                           const std::vector<Step>& steps, bool rounds) {
   if (rounds) change_all(x, shape.size(), kRound);
   const int stretch = stretch_for(products, shape);
-  Floats operands(products, x, floats_for(products, stretch), scale, rounds);
+  Floats operands(products, x, floats_for(products, stretch), scale, rounds,
+                  !rounds && growth(steps) > kLargeGrowth);
   take_steps(operands, steps, stretch);
   return operands.result();
 }

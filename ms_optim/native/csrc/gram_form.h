@@ -5,6 +5,7 @@
 // The standard form is the Gram form with stretches of one step.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "matrices.h"
@@ -15,6 +16,14 @@ struct Step {
   float a, b, c;
   bool restart;  // whether the Gram form goes back to X after this step
 };
+
+// A step's rounding errors grow by the a's of all that follow it. Jordan's five make 485.
+constexpr double kLargeGrowth = 1000;
+inline double growth(const std::vector<Step>& steps) {
+  double product = 1;
+  for (const Step& step : steps) product *= std::abs(step.a);
+  return product;
+}
 
 constexpr Step kPlainProduct{0, 0, 1, false};
 constexpr int kLongestStretch = 3;

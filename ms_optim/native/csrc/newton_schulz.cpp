@@ -58,9 +58,6 @@ float bring_into_range(float* x, Size count, double norm) {
   return 1 / (norm * factor);
 }
 
-// A step's rounding errors grow by the a's of all that follow it. Jordan's five make 485.
-constexpr double kLargestInt16Growth = 1000;
-
 // The first stretches of a long iteration, which int16 leaves to float32.
 Size steps_before_int16(const Iteration& iteration) {
   if (iteration.precision != Precision::kInt16) return 0;
@@ -68,7 +65,7 @@ Size steps_before_int16(const Iteration& iteration) {
   Size first = steps.size();
   double growth = 1;
   for (Size index = first - 1; index >= 0; --index) {
-    if ((growth *= std::abs(steps[index].a)) > kLargestInt16Growth) break;
+    if ((growth *= std::abs(steps[index].a)) > kLargeGrowth) break;
     if (index == 0 || steps[index - 1].restart) first = index;
   }
   return first;
