@@ -12,7 +12,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from .. import checks
 from ..native.plan import has_kernel
 from ..offload.moments import InFile
-from ..parallel.owners import MOST_UPDATED_AT_ONCE, in_buckets
+from ..parallel.owners import MOST_UPDATED_AT_ONCE
 from ..tuples import each, pick
 from . import hyperparameters
 from .matrices import plan_matrices, shares_work
@@ -57,8 +57,10 @@ class Update(nn.Cell):
 
         rest = self._following_momenta(rest, momenta)
         plain = [entry for entry in rest if not entry.needs_matrices]
-        buckets = in_buckets([()] * len(plain), MOST_UPDATED_AT_ONCE)
-        self.subsets = tuple(Subset([plain[n] for n in own], state, settings) for own in buckets)
+        self.subsets = tuple(
+            Subset(plain[start : start + MOST_UPDATED_AT_ONCE], state, settings)
+            for start in range(0, len(plain), MOST_UPDATED_AT_ONCE)
+        )
         rounds, self.owners = plan_matrices(
             [entry for entry in rest if entry.needs_matrices],
             state,
