@@ -46,7 +46,7 @@ def test_hard_inputs_stay_near_the_svd_at_every_scale(each_kernel, shape):
 
 
 @pytest.mark.parametrize("name", SETS)
-@given(st.integers(32, 300), st.integers(32, 700), st.floats(0.2, 1), st.integers(0, 100))
+@given(st.integers(32, 400), st.integers(32, 900), st.floats(0.2, 1), st.integers(0, 100))
 @example(rows=225, columns=684, level=1.0, seed=0)
 @example(rows=294, columns=560, level=1.0, seed=0)
 def test_repeated_entries_which_round_alike_stay_within_five_percent(
