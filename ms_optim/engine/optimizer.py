@@ -15,7 +15,7 @@ from ..native.kernel import choose_backend
 from ..offload import Offload
 from ..parallel import ShardLayout, on_cpu, world_size
 from ..parallel.agreement import compare
-from ..tensors import overwrite
+from ..tensors import overwrite, widen
 from ..tuples import each
 from . import arguments, hyperparameters, planner
 from .groups import GroupedOptimizer
@@ -40,13 +40,16 @@ class Optimizer(GroupedOptimizer):
         model: A `MuonModel`, which says how parameters are sharded and split.
         backend: "auto", "native" or "graph".
         offload: An `Offload`, to keep the moments in a file, or on an accelerator in host memory.
-        state_dtype: "float32", "bfloat16", or "parameter" for each parameter's own type.
+        state_dtype: "float32"; "bfloat16"; "auto" for bfloat16 beside bfloat16 parameters, and
+            else float32; or "parameter" for each parameter's own type.
         shard_state: Data-parallel replicas divide the parameters' state and work among them.
         bucket_size: The most elements that a rank exchanges or batches at once, unless one
             parameter has more.
         master_weights: Whether half-precision parameters are updated through float32 copies.
         decay_norms_and_biases: False spares them from weight decay. Without a network, they are
             the parameters with fewer than two dimensions.
+        loss_scale: What the gradients are divided by, as in `nn.Optimizer`. It is for a
+            `FixedLossScaleManager` that drops no updates; a `TrainStep` unscales by itself.
 
     Attributes:
         backend: "native" or "graph". On "native", a rule without a kernel runs in the graph.
@@ -73,10 +76,15 @@ class Optimizer(GroupedOptimizer):
         bucket_size: int = 1 << 23,
         master_weights: bool = True,
         decay_norms_and_biases: bool = True,
+        loss_scale: float = 1.0,
     ) -> None:
         routes = route_network(params) if isinstance(params, nn.Cell) else {}
         listed = params.trainable_params() if isinstance(params, nn.Cell) else params
         super().__init__(listed, learning_rate, weight_decay, self._group_keys)
+        # Set afterwards, because nn.Optimizer would multiply each weight decay by it.
+        self.loss_scale = checks.number("loss_scale", loss_scale, positive=True)
+        self.need_scale = self.loss_scale != 1
+        self.reciprocal_scale = Tensor(1 / self.loss_scale, ms.float32)
         check_rule(rule, self.parameters[0].name)
         described = adapt(model)
         if model is not None:
@@ -156,12 +164,18 @@ class Optimizer(GroupedOptimizer):
         return self.run(grads)
 
     def run(self, grads: tuple[Tensor, ...]) -> Tensor:
-        done = self.update(grads, self.settings())
+        done = self.update(self.scale_grad(grads), self.settings())
         if self.clip is not None:
             done = ops.depend(done, self.clip())
         for broadcast in self.broadcasts:
             done = broadcast(done)
         return done
+
+    def scale_grad(self, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Graph code: the gradients over `loss_scale`, in float32, where small ones survive."""
+        if not self.need_scale:
+            return gradients
+        return each(ops.partial(_times, self.reciprocal_scale), gradients)
 
     def __call__(self, *args: Any, gradients: Any = None) -> Tensor:
         grads = _unpack(args if gradients is None else (gradients,))
@@ -173,7 +187,7 @@ class Optimizer(GroupedOptimizer):
         if type(self).construct is not Optimizer.construct:
             done = super().__call__(grads)
         elif self.update.is_one_kernel and self.clip is None and not self.broadcasts:
-            done = self.update.native.directly(grads, self.settings.directly())
+            done = self.update.native.directly(self.scale_grad(grads), self.settings.directly())
         else:
             done = super().__call__(*grads)  # one long tuple would cost more than linear time
         self.check_offload()
@@ -253,6 +267,10 @@ def _unpack(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
     if len(gradients) == 1 and isinstance(gradients[0], (tuple, list)):
         return tuple(gradients[0])
     return gradients
+
+
+def _times(factor: Tensor, gradient: Tensor) -> Tensor:
+    return widen(gradient) * factor
 
 
 def _describe(gradient: Any) -> Any:

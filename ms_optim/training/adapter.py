@@ -32,6 +32,12 @@ class Adapter:
         self.cell = optimizer
         self.weights: ParameterTuple = optimizer.parameters
         self.rates: Rates = rates_of(optimizer)
+        if optimizer.loss_scale != 1:
+            warnings.warn(
+                f"the optimizer divides the gradients by its loss_scale, {optimizer.loss_scale:g}, "
+                "although a TrainStep hands them over unscaled; give loss_scale to the step alone",
+                stacklevel=4,
+            )
         self._describe()
 
     def _describe(self) -> None:
