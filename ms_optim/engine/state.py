@@ -1,5 +1,6 @@
 """An optimizer's state: Parameters that are named as MindFormers names its own."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,10 +14,17 @@ from .. import checks
 from ..offload import Offload
 from ..offload.moments import Moment, pipeline_stage, place_moments
 from ..parallel import ShardLayout, on_cpu, shapes_are_global
+from . import narrowing
 from .plan import Entry
 from .rule import Rule, Shape
 
-_DTYPES = {"float32": ms.float32, "bfloat16": ms.bfloat16, "parameter": None}
+# For each `state_dtype`, the state's type beside a float32, a bfloat16 and a float16 parameter.
+_DTYPES = {
+    "float32": (ms.float32, ms.float32, ms.float32),
+    "bfloat16": (ms.bfloat16, ms.bfloat16, ms.bfloat16),
+    "auto": (ms.float32, ms.bfloat16, ms.float32),
+    "parameter": (ms.float32, ms.bfloat16, ms.float16),
+}
 _MASTER = "master"
 
 
@@ -33,19 +41,23 @@ class Storage:
     """How state is kept.
 
     Attributes:
-        dtype: Of the rules' slots; None for each parameter's own.
+        dtype: The `state_dtype`, which says what type the rules' slots have.
         renamed: Other names for some slots.
     """
 
-    dtype: Any
+    dtype: str
     master_weights: bool
     offload: Offload | None
     renamed: Mapping[str, str]
 
+    def beside(self, dtype: Any) -> Any:
+        """The type of the slots of a parameter of this type."""
+        return _DTYPES[self.dtype][(ms.float32, ms.bfloat16, ms.float16).index(dtype)]
 
-def choose_dtype(value: Any) -> Any:
+
+def choose_dtype(value: Any) -> str:
     name = str(value).lower() if isinstance(value, ms.Type) else value
-    return _DTYPES[checks.choice("state_dtype", name, _DTYPES)]
+    return checks.choice("state_dtype", name, _DTYPES)
 
 
 class State:
@@ -77,6 +89,7 @@ class State:
         self.slots: list[StateSlot] = []
         own = [entry for entry in entries if entry.updated_here]
         wanted = {entry.index: self._wanted(entry) for entry in own}
+        _warn_of_float16([moment for moments in wanted.values() for moment in moments])
         self._offload([(entry, moment) for entry in own for moment in wanted[entry.index]])
         self.moments = tuple(
             tuple(self._create(entry, moment) for moment in wanted.get(entry.index, ()))
@@ -106,7 +119,7 @@ class State:
 
     def _wanted(self, entry: Entry) -> list[Moment]:
         shapes = entry.rule.state_shapes(tuple(self.weights[entry.index].shape))
-        renamed, dtype = self._storage.renamed, self._storage.dtype or entry.dtype
+        renamed, dtype = self._storage.renamed, self._storage.beside(entry.dtype)
         return [
             Moment(f"{renamed.get(slot, slot)}.{entry.name}", tuple(shape), dtype)
             for slot, shape in zip(entry.rule.slots, shapes)
@@ -130,6 +143,8 @@ class State:
         state = self._in_file.get(moment.name)
         if state is None:
             state = _zeros(*moment, on_host=moment.name in self._on_host)
+        if moment.dtype != self._storage.beside(ms.float32) and moment.dtype != ms.float32:
+            narrowing.watch(state)
         if moment.shape != tuple(param.shape):
             layout = replace(layout, local_shape=moment.shape, tp_dim=0)
         elif shapes_are_global():
@@ -171,6 +186,16 @@ def _zeros(name: str, shape: Shape, dtype: Any, on_host: bool = False) -> Parame
     # An initializer takes no memory under no_init_parameters().
     zeros = initializer("zeros", shape, dtype) if shape else Tensor(0.0, dtype)
     return Parameter(zeros, name, requires_grad=False, device="CPU" if on_host else None)
+
+
+def _warn_of_float16(moments: Sequence[Moment]) -> None:
+    if narrow := [moment.name for moment in moments if moment.dtype == ms.float16]:
+        warnings.warn(
+            f"state_dtype 'parameter' keeps state such as {narrow[-1]} in float16, where the "
+            "second moment of gradients below about 1e-3 is 0, and updates grow many times too "
+            "large; use 'auto' or 'float32'",
+            stacklevel=2,
+        )
 
 
 def _check_names(entries: Sequence[Entry], listed: Sequence[Rule]) -> None:

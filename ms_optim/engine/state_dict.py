@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from mindspore import Tensor, nn
 
 from ..tensors import cast, overwrite
+from .narrowing import warn_if_narrowed
 
 
 class IncompatibleKeys(NamedTuple):
@@ -28,6 +29,7 @@ def load_state_dict(cell: nn.Cell, saved: Mapping[str, Any], strict: bool) -> In
         if not isinstance(values, Tensor) or tuple(values.shape) != tuple(target.shape):
             found = getattr(values, "shape", type(values).__name__)
             raise RuntimeError(f"{key}: the state_dict has {found}, not a Tensor {target.shape}")
+        warn_if_narrowed(target, values.dtype)
     for target, values in pairs.values():
         if values is not target:
             overwrite(target, cast(target.dtype, values))

@@ -7,7 +7,6 @@ from .checkpoint import Saved
 
 _ADVICE = "load_optimizer_states=False loads the weights alone"
 MASTER = "master."
-# `cautious_decay` is a setting, which leaves the meaning of the state as it is.
 _SAME_RULE = {"CautiousMuon": "Muon", "CautiousNorMuon": "NorMuon"}
 
 
@@ -27,7 +26,7 @@ def check_optimizer(saved: Saved, optimizer: Adapter) -> None:
         other += f", {kind}, not {optimizer.kind}"
     before = saved.facts["rules"] if "rules" in saved.facts else _rules_of_format_1(saved, rules)
     for name, rule in rules.items():
-        then, now = (_SAME_RULE.get(each, each) for each in (before.get(name, rule), rule))
+        then, now = _meaning(before.get(name, rule)), _meaning(rule)
         if then != now:
             hint = ""
             if (then, now) == ("Muon", "NorMuon"):
@@ -45,6 +44,12 @@ def check_optimizer(saved: Saved, optimizer: Adapter) -> None:
         raise ValueError(f"{other}: it lacks {missing}; {_ADVICE}")
     if extra := _first_beyond(theirs, ours):
         raise ValueError(f"{other}: this one has no {extra}; {_ADVICE}")
+
+
+def _meaning(rule: str) -> str:
+    """`cautious_decay` and a YAML's `eps` are settings, which leave the state's meaning alone."""
+    rule = rule.removeprefix("Floored")
+    return _SAME_RULE.get(rule, rule)
 
 
 def _first_beyond(names: Collection[str], others: Collection[str]) -> str | None:

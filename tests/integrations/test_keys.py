@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mindspore import Tensor, nn
 
-from ms_optim import ModelLayout
+from ms_optim import ModelLayout, MuonRule, Offload
 from ms_optim.accuracy import oracle, reference
 from ms_optim.integrations.mindformers import AdamW, Muon, load_state
 from tests.support import array, error, normal, parameters, tensors
@@ -38,13 +38,94 @@ def test_coefficients_come_in_every_form(keys, name, steps):
     assert error(first_update(gradient, **keys), oracle.orthogonalize(gradient, name, steps)) < 1e-4
 
 
-@pytest.mark.parametrize("norm", [0.01, 3.0])
-def test_eps_is_the_least_norm_that_a_matrix_is_divided_by(norm):
+class Doubled(MuonRule):
+    def transform(self, x):
+        return 2 * super().transform(x)
+
+
+class Negated(MuonRule):
+    def transform(self, x):
+        return -self.newton_schulz(x, self.backend)
+
+
+@pytest.mark.parametrize(
+    ("norm", "keys", "factor"),
+    [
+        (0.01, {}, 1),
+        (3.0, {}, 1),
+        (0.01, {"rule": "Doubled"}, 2),
+        (0.01, {"rule": Negated}, -1),
+    ],
+)
+def test_eps_is_the_least_norm_that_a_matrix_is_divided_by(norm, keys, factor):
     gradient = normal((6, 10), 1)
     gradient *= norm / np.linalg.norm(gradient)
     left, values, right = np.linalg.svd(gradient, full_matrices=False)
-    expected = left * oracle.landing(values / max(norm, 0.5)) @ right
-    assert error(first_update(gradient, eps="5e-1"), expected) < 1e-4
+    expected = factor * left * oracle.landing(values / max(norm, 0.5)) @ right
+    assert error(first_update(gradient, eps="5e-1", adamw_eps=1e-8, **keys), expected) < 1e-4
+
+
+def test_eps_holds_for_a_rule_that_is_already_built():
+    (w,) = params = parameters({"w": (1, 4)})
+    start, rule = array(w), Negated(momentum=0)
+    own = {"precision": None, "piece_scale": "own"}  # the rule has its own
+    Muon(params, 1, 0, rule=rule, eps=10, adamw_eps=1e-8, **own)(tensors([np.eye(1, 4, dtype="f")]))
+    assert (array(w) - start)[0, 0] == pytest.approx(0.4 * oracle.landing(np.array(0.1)), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "loud"),
+    [
+        ({"eps": 1e-6}, True),
+        ({"eps": 1e-10}, True),
+        ({"eps": 1e-6, "adamw_eps": 1e-8}, False),
+        ({"eps": 1e-7}, False),
+        # What TrainingArguments adds to a YAML's keys.
+        ({"eps": 1e-7, "beta1": 0.9, "beta2": 0.999}, True),
+        ({"eps": 1e-6, "beta1": 0.9, "beta2": 0.999, "adamw_eps": 1e-8}, True),
+        ({"eps": 1e-8, "beta1": 0.9, "beta2": 0.999}, False),
+    ],
+)
+def test_an_eps_that_may_be_meant_for_adamw_gets_a_warning(keys, loud, recwarn):
+    Muon(parameters({"w": (4, 6)}), **keys)
+    assert any("adam_epsilon" in str(warning.message) for warning in recwarn) == loud
+
+
+def test_small_gradients_move_a_float16_embedding_by_the_rate(backend):
+    embedding, _ = params = parameters({"embedding.weight": (4, 6), "w": (4, 6)}, ms.float16)
+    optimizer = Muon(params, 0.01, 0, backend=backend)
+    start = array(embedding)
+    optimizer(tensors([np.full((4, 6), 1e-4, np.float16)] * 2))
+    np.testing.assert_allclose(start - array(optimizer.masters[0]), 0.01, rtol=1e-3)
+    with pytest.warns(UserWarning, match="adam_v.embedding.weight in float16.*use 'auto'"):
+        Muon(params[::-1], state_dtype="parameter")
+
+
+def load_by_name(optimizer, state):
+    ms.load_param_into_net(optimizer, {name: ms.Parameter(x, name) for name, x in state.items()})
+
+
+@pytest.mark.parametrize(
+    "load", [load_by_name, load_state, lambda cell, state: cell.load_state_dict(state, False)]
+)
+@pytest.mark.parametrize(
+    ("weights", "saved", "keys", "loud"),
+    [
+        (ms.float16, ms.float32, {}, False),
+        (ms.bfloat16, ms.float32, {}, True),
+        (ms.bfloat16, ms.float32, {"offload": Offload("all")}, True),
+        (ms.bfloat16, ms.float32, {"state_dtype": "float32"}, False),
+        (ms.bfloat16, ms.bfloat16, {}, False),
+    ],
+)
+def test_saved_state_is_kept_whole_or_the_key_that_keeps_it_is_named(
+    load, weights, saved, keys, loud, recwarn, library
+):
+    optimizer = Muon(parameters({"w": (4, 6)}, weights), **keys)
+    momentum = Tensor(normal((4, 6), 2) * np.float32(1e-6)).astype(saved)
+    load(optimizer, {"muon_m.w": momentum, "global_step": Tensor([3], ms.int32)})
+    assert any("state_dtype: float32" in str(warning.message) for warning in recwarn) == loud
+    assert np.array_equal(array(optimizer.muon_m[0].data), array(momentum)) != loud
 
 
 def network():

@@ -1,9 +1,12 @@
 """The key `eps` of MindFormers 2.x: the least norm that a matrix is divided by."""
 
-from typing import Any
-
+import mindspore as ms
 from mindspore import Tensor, ops
 
+from ...engine.hyperparameters import replaced
+from ...engine.rule import Rule
+from ...native.plan import has_kernel
+from ...newton_schulz.function import NewtonSchulz
 from ...newton_schulz.iteration import total
 from ...optimizers.muon import MuonRule
 from ...tensors import cast, widen
@@ -11,16 +14,23 @@ from ...tensors import cast, widen
 DEFAULT = 1e-7  # up to this it only guards against 0 / 0, which our iteration does by itself
 
 
-class _Floored:
-    newton_schulz: Any
-    least_norm: float
+@ms.jit_class
+class _FlooredIteration(NewtonSchulz):
+    def __init__(self, plain: NewtonSchulz, least_norm: float) -> None:
+        vars(self).update(vars(plain))
+        self.least_norm = least_norm
 
-    def transform(self, x: Tensor) -> Tensor:
-        iteration = self.newton_schulz.in_graph
-        x = x / ops.maximum(ops.sqrt(total(x * x)), self.least_norm)
-        return widen(iteration.iterate(cast(iteration.dtype, x), False))
+    def __call__(self, x: Tensor, backend: str) -> Tensor:
+        iteration, wide = self.in_graph, widen(x)
+        wide = wide / ops.maximum(ops.sqrt(total(wide * wide)), self.least_norm)
+        return cast(x.dtype, iteration.iterate(cast(iteration.dtype, wide), False))
 
 
-def with_floor(rule: type[MuonRule], eps: Any) -> type[MuonRule]:
-    """`rule`, where a matrix of a norm below `eps` is divided by `eps`."""
-    return type(f"Floored{rule.__name__}", (_Floored, rule), {"least_norm": float(eps)})
+def with_floor(rule: MuonRule, eps: float) -> Rule:
+    """A copy whose iteration divides by `eps` where the norm is less, whatever calls it."""
+    floored = replaced(rule, newton_schulz=_FlooredIteration(rule.newton_schulz, eps))
+    # No kernel serves a subclass. A user's class gets none: graph code's super() would recurse.
+    if has_kernel(rule):
+        members = {"transform_dtype": ms.float32}
+        floored.__class__ = type(f"Floored{type(rule).__name__}", (type(rule),), members)
+    return floored

@@ -2,14 +2,15 @@
 
 import inspect
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ... import checks, optimizers
 from ...engine import arguments
+from ...engine.plan import Choice
 from ...offload import Offload
-from ...optimizers import muon
 from . import floor
 from . import keys as yaml_keys
 from .model import Adapter, is_stock
@@ -17,7 +18,8 @@ from .state import MasterReloading
 
 _OWN_KEYS = ("swap", "per_head", "qk_clip_enabled", "adamw_include", "eps")
 # With these, a running job keeps its updates and its checkpoints.
-_DEFAULTS = {"precision": "mindformers", "piece_scale": "last", "state_dtype": "parameter"}
+_DEFAULTS = {"precision": "mindformers", "piece_scale": "last", "state_dtype": "auto"}
+_ADAMW_EPS = inspect.signature(optimizers.Muon).parameters["adamw_eps"].default
 
 
 class Muon(MasterReloading, optimizers.Muon):
@@ -35,6 +37,7 @@ class Muon(MasterReloading, optimizers.Muon):
         signature = inspect.signature(optimizers.Muon)
         known = [*signature.parameters, *inspect.signature(optimizers.Optimizer).parameters]
         own = yaml_keys.arguments({key: keys.pop(key) for key in _OWN_KEYS if key in keys})
+        from_arguments = "beta1" in keys  # as MindFormers' TrainingArguments adds it
         for key in [key for key in keys if key not in known]:
             del keys[key]
             if key not in yaml_keys.SPEED_KEYS:
@@ -50,7 +53,20 @@ class Muon(MasterReloading, optimizers.Muon):
             options.setdefault("offload", Offload("all"))
         if not checks.flag("qk_clip_enabled", own.get("qk_clip_enabled", True)):
             options["qk_clip_threshold"] = None
-        super().__init__(**{**options, "rule": _rule(options, own.get("eps", floor.DEFAULT))})
+        eps = checks.number("eps", own.get("eps", floor.DEFAULT))
+        if "eps" in own and (from_arguments or ("adamw_eps" not in given and eps != floor.DEFAULT)):
+            _warn_of_two_epsilons(eps, given.get("adamw_eps", _ADAMW_EPS))
+        if isinstance(options.get("rule"), str):
+            options["rule"] = optimizers.rule_named(options["rule"])
+        self.__dict__.update(_least_norm=eps, _floored=None)  # before Cell.__init__
+        super().__init__(**options)
+
+    def _choose(self, *parameter: Any) -> Choice:
+        choice = super()._choose(*parameter)
+        if choice.rule is not self.rule or self._least_norm <= floor.DEFAULT:
+            return choice
+        self.__dict__["_floored"] = self._floored or floor.with_floor(self.rule, self._least_norm)
+        return replace(choice, rule=self._floored)
 
 
 class AdamW(MasterReloading, optimizers.AdamW):
@@ -88,14 +104,14 @@ def register() -> None:
         MindFormerRegister.register_cls(optimizer, MindFormerModuleType.OPTIMIZER)
 
 
-def _rule(options: dict[str, Any], eps: Any) -> Any:
-    rule: Any = options.get("rule")
-    rule = optimizers.rule_named(rule) if isinstance(rule, str) else rule
-    if checks.number("eps", eps) <= floor.DEFAULT:
-        return rule
-    variants = (muon.MuonRule, muon.CautiousMuonRule), (muon.NorMuonRule, muon.CautiousNorMuonRule)
-    variant = variants[options.get("neuron_beta") is not None][bool(options.get("cautious_decay"))]
-    return floor.with_floor(rule or variant, eps)
+def _warn_of_two_epsilons(eps: float, adamw_eps: Any) -> None:
+    if eps != adamw_eps:
+        warnings.warn(
+            f"optimizer.eps, {eps:g}, is the least norm that Muon divides a matrix by, also where "
+            f"it comes from TrainingArguments' adam_epsilon; AdamW's epsilon stays {adamw_eps}, "
+            "so set adamw_eps to the one that you mean",
+            stacklevel=3,
+        )
 
 
 def _described(model: Any, own: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor
 
+from ...engine.narrowing import warn_if_narrowed
 from ...engine.optimizer import Optimizer
 from ...optimizers.adamw import FUSED_PREFIXES
 from ...tensors import cast, overwrite, widen
@@ -48,6 +49,7 @@ def load_state(optimizer: Optimizer, state: Any) -> None:
             raise ValueError(f"the saved state lacks {what}{target.name}")
         if tuple(state[name].shape) != tuple(target.shape):
             raise ValueError(f"{name}: the saved shape {state[name].shape} is not {target.shape}")
+        warn_if_narrowed(target, state[name].dtype)
         fused |= name.startswith("exp_avg")
         found.append((target, state[name]))
     if "global_step" not in state or state["global_step"].size != 1:
