@@ -44,6 +44,13 @@ def integer(name: str, value: Any, *, minimum: int = 1, maximum: int | None = No
     return int(value)
 
 
+def rank(value: Any, world: Any) -> int:
+    """Return the number of one of `world` processes."""
+    if value not in range(integer("world", world)):
+        raise ValueError(f"rank {value} is outside a world of {world}; use 0 to {world - 1}")
+    return int(value)
+
+
 def flag(name: str, value: Any) -> bool:
     """Return a bool. Other types are refused, since the string "false" would count as true."""
     if not isinstance(value, bool):

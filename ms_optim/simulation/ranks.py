@@ -69,10 +69,7 @@ def _each(
     function: Callable[[int], Any], world: int, ranks: Any, jobs: int, preload: Sequence[str]
 ) -> list[Any]:
     checks.integer("world", world)
-    ranks = list(range(world) if ranks is None else ranks)
-    for rank in ranks:
-        if rank not in range(world):
-            raise ValueError(f"rank {rank} is outside a world of {world}; use 0 to {world - 1}")
+    ranks = [checks.rank(rank, world) for rank in (range(world) if ranks is None else ranks)]
     return in_processes(function, ranks, checks.integer("jobs", jobs), preload)
 
 
