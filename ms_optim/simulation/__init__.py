@@ -1,30 +1,39 @@
-"""A simulated Ascend cluster, on MindSpore's stock CPU wheel. docs/simulation.md is the guide.
+"""An Ascend cluster without a device. docs/simulation.md is the guide.
 
-MindSpore's own compiler partitions a step for each rank. `Cluster` then carries out all ranks'
-programs in NumPy, collectives included, and `cost` counts one rank's work from shapes alone. That
-checks slicing, shapes, the order of collectives and the numbers, but none of Ascend's kernels.
+There are two simulations. For the numbers, MindSpore's compiler partitions a step for each rank,
+and `Cluster` carries out all ranks' programs in NumPy. For memory and kernels, `on_ascend` runs one
+rank on MindSpore's real Ascend back end, which allocates and orders but launches nothing.
+
+The names load on first use, so that a parent of such processes need not import MindSpore.
 """
 
-from .cluster import Cluster
-from .collectives import HangError
-from .costs import Cost, cost
-from .operators import UnknownOperatorError
-from .program import Layout, Program
-from .ranks import Job, compile_ranks, on_ranks
-from .stand_in import StandIn
-from .step import Step
+from importlib import import_module
+from typing import Any
 
-__all__ = [
-    "Cluster",
-    "Cost",
-    "HangError",
-    "Job",
-    "Layout",
-    "Program",
-    "StandIn",
-    "Step",
-    "UnknownOperatorError",
-    "compile_ranks",
-    "cost",
-    "on_ranks",
-]
+_HOME = {
+    "BackendUnavailableError": "cann",
+    "Cluster": "cluster",
+    "Cost": "costs",
+    "HangError": "collectives",
+    "Job": "ranks",
+    "Layout": "program",
+    "Memory": "backend",
+    "Program": "program",
+    "StandIn": "stand_in",
+    "Step": "step",
+    "UnknownOperatorError": "operators",
+    "compile_ranks": "ranks",
+    "cost": "costs",
+    "device_memory": "backend",
+    "launched_kernels": "kernels",
+    "on_ascend": "backend",
+    "on_ranks": "ranks",
+}
+
+__all__ = [*_HOME]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOME[name]}"), name)

@@ -9,10 +9,12 @@ import importlib
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing import spawn
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -24,15 +26,22 @@ class RankTraceback(Exception):
 
 
 def in_processes(
-    function: Callable[[int], Result], ranks: Sequence[int], jobs: int, preload: Sequence[str]
+    function: Callable[[int], Result],
+    ranks: Sequence[int],
+    jobs: int,
+    preload: Sequence[str],
+    environment: Mapping[str, str] | None = None,
 ) -> list[Result]:
-    """Return `function(rank)` for each rank, `jobs` at a time, or raise the first error."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ms_optim.simulation"])
+    """Return `function(rank)` for each rank, `jobs` at a time, or raise the first error.
+
+    With an `environment`, the leader is a new interpreter, since only that reads a library path.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        ours, theirs = context.Pipe()
-        leader = context.Process(target=_lead, args=(theirs, dict(os.environ), folder))
-        leader.start()
+        ours, theirs = multiprocessing.Pipe()
+        if environment is None:
+            join = _fork_leader(theirs, folder)
+        else:
+            join = _spawn_leader(ours, theirs, folder, environment)
         theirs.close()
         try:
             ours.send((function, ranks, jobs, preload))
@@ -42,12 +51,39 @@ def in_processes(
                 if cause is not None:
                     raise result from RankTraceback(f"on rank {rank}:\n{cause}")
                 results[rank] = result
-        except EOFError:
+        except (EOFError, ConnectionError):
             raise RuntimeError(f"the simulation could not start:\n{_printed(folder)}") from None
         finally:
             ours.close()  # which tells the leader to end its ranks
-            leader.join()
+            join()
     return [results[rank] for rank in ranks]
+
+
+def _fork_leader(theirs: Connection, folder: str) -> Callable[[], Any]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ms_optim.simulation.ranks"])
+    leader = context.Process(target=_lead, args=(theirs, dict(os.environ), folder))
+    leader.start()
+    return leader.join
+
+
+def _spawn_leader(
+    ours: Connection, theirs: Connection, folder: str, environment: Mapping[str, str]
+) -> Callable[[], Any]:
+    preparation = spawn.get_preparation_data("leader")
+    # This file is run by its path, so that it needs no `sys.path` to start.
+    start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__leader__')"
+    with open(os.path.join(folder, "log"), "ab") as log:
+        leader = subprocess.Popen(
+            [sys.executable, "-c", start, __file__, str(theirs.fileno()), folder],
+            env=environment,
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+    ours.send({**preparation, "authkey": bytes(preparation["authkey"])})
+    return leader.wait
 
 
 def _lead(parent: Connection, environment: dict[str, str], folder: str) -> None:
@@ -107,3 +143,13 @@ def _printed(folder: str) -> str:
     sys.stdout.flush()
     with open(os.path.join(folder, "log"), errors="replace") as log:
         return log.read()[-3000:]
+
+
+if __name__ == "__leader__":
+    _parent = Connection(int(sys.argv[2]))
+    _folder = sys.argv[3]
+    # As multiprocessing does: a script without a main guard must not start leaders without end.
+    vars(multiprocessing.current_process())["_inheriting"] = True
+    spawn.prepare(_parent.recv())
+    del vars(multiprocessing.current_process())["_inheriting"]
+    _lead(_parent, dict(os.environ), _folder)
