@@ -23,10 +23,11 @@ def read_text(path: PathLike, what: str, limit: int) -> str:
     name = f"{what} {str(path)!r}"
     data = bytearray()
     with open(os.path.expanduser(path), "rb") as file:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
         # One read would allocate the whole limit, however small the file.
-        while len(data) <= limit and (chunk := file.read(1 << 20)):
+        while max(size, len(data)) <= limit and (chunk := file.read(1 << 20)):
             data += chunk
-    if len(data) > limit:
+    if max(size, len(data)) > limit:
         raise ValueError(f"{name} is over the limit of {limit >> 20} MiB")
     try:
         text = data.decode(json.detect_encoding(data)).lstrip("\ufeff")

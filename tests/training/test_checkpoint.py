@@ -1,15 +1,22 @@
 import json
+import os
 import resource
 import signal
+from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import mindspore as ms
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from mindspore import nn
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
-from ms_optim import AdamW, Lamb, MultiStepLR, Muon, TrainStep
+from ms_optim import AdamW, Lamb, MultiStepLR, Muon, TrainStep, load_weights
+from ms_optim.training.checkpoint import tensor_file
 from tests.msrun import msrun, run_python
 from tests.optimizers.cases import OPTIMIZERS
 from tests.support import array
@@ -238,3 +245,32 @@ def test_mindspores_own_loading_reaches_a_step_that_has_run(tmp_path, kind, accu
         ends.append(snapshot(both))
         ms.load_param_into_net(both, ms.load_checkpoint(path))
     assert_same_bits(*ends)
+
+
+def test_a_file_that_has_grown_is_refused_by_its_size(trained, tmp_path):
+    (data,) = trained.save_checkpoint(tmp_path).glob("*.safetensors")
+    os.truncate(data, 8 << 30)
+    for read in (trained.load_checkpoint, load_weights):
+        with pytest.raises(ValueError, match=f"corrupted: .* has {8 << 30} bytes, but its size"):
+            read(tmp_path)
+
+
+def test_a_load_parses_each_files_header_once_however_many_tensors_it_has(trained, tmp_path):
+    trained.save_checkpoint(tmp_path)
+    for read in (trained.load_checkpoint, load_weights):
+        with mock.patch.object(tensor_file, "json", wraps=json) as parser:
+            read(tmp_path)
+        assert parser.loads.call_count == 1
+
+
+@given(st.lists(arrays(st.sampled_from(list("?bHiqefd")), array_shapes(min_dims=0, min_side=0))))
+def test_the_reader_agrees_with_safetensors_writer_across_many_files(tmp_path, values):
+    tensors = {str(number): value for number, value in enumerate(values)}
+    paths = [tmp_path / f"{number}.safetensors" for number in range(20)]
+    for path in paths:
+        save_file(tensors, path)
+    with closing(tensor_file.TensorReader()) as reader:
+        for path in paths * 2:
+            found = {name: reader.read(path, name, x.dtype) for name, x in tensors.items()}
+            assert_same_bits(found, tensors)
+            assert [x.shape for x in found.values()] == [x.shape for x in values]

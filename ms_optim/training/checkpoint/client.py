@@ -1,27 +1,42 @@
 """`client_state`: JSON, in which arrays and Tensors are references to the checkpoint's data."""
 
+import itertools
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
+from ...parallel import rank
 from .layout import Item, stored_type
 from .tensor_file import can_store
 
-PREFIX = "client/"
+_PREFIX = "client/"
 _REFERENCE = "ms_optim.array"
 # Whether deeper JSON can be read again depends on how deep in the stack its reader is.
 _DEPTH = 200
 
 
+@dataclass(frozen=True)
+class PerRank:
+    """Plain JSON that each rank saves for itself. A rank that did not take part loads None."""
+
+    value: Any
+
+
 def encode(state: Any) -> tuple[Any, dict[str, Item]]:
     """The state as plain JSON, and the arrays that this refers to."""
     items: dict[str, Item] = {}
+    owned = itertools.count()  # apart from the arrays, whose number may differ between ranks
 
     def refer(value: Any) -> Any:
+        if isinstance(value, PerRank):
+            key, text = f"{_PREFIX}own{next(owned)}", json.dumps(value.value).encode()
+            items[f"{key}.rank{rank()}"] = Item(np.frombuffer(text, np.uint8), own=True)
+            return {_REFERENCE: key, "kind": "rank"}
         if isinstance(value, Tensor):
             kind, item = "tensor", Item(value)
         elif isinstance(value, np.ndarray | np.generic) and not np.ma.isMaskedArray(value):
@@ -31,7 +46,7 @@ def encode(state: Any) -> tuple[Any, dict[str, Item]]:
             raise TypeError(f"it holds a {type(value).__name__}")
         if not can_store(value.dtype if kind != "tensor" else stored_type(item.dtype)):
             raise TypeError(f"it holds an array of type {item.dtype}")
-        items[key := f"{PREFIX}{len(items)}"] = item
+        items[key := f"{_PREFIX}{len(items)}"] = item
         return {_REFERENCE: key, "kind": kind}
 
     try:
@@ -49,6 +64,9 @@ def decode(plain: Any, tensors: Mapping[str, Any], read: Callable[[str], np.ndar
 
     def resolve(entry: dict[str, Any]) -> Any:
         key = entry.get(_REFERENCE)
+        if isinstance(key, str) and entry.get("kind") == "rank":
+            key += f".rank{rank()}"
+            return json.loads(read(key).tobytes()) if key in tensors else None
         if not isinstance(key, str) or key not in tensors:
             return entry
         values = read(key)

@@ -2,13 +2,13 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import safe_open
 
 from ... import files
 from ...parallel import rank, world_size
@@ -27,6 +27,7 @@ from .layout import (
     stored_type,
 )
 from .locks import Lock
+from .tensor_file import TensorReader
 
 _ATTEMPTS, _PAUSE = 20, 0.1  # for ranks to find the same save
 
@@ -47,6 +48,7 @@ class Saved:
 
     def __init__(self, directory: files.PathLike, tag: Any, *, alone: bool = False) -> None:
         self._held = ExitStack()
+        self._reader = TensorReader()
         self._verified: set[str] = set()
         if alone:
             self._open(directory, tag)
@@ -65,6 +67,7 @@ class Saved:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._reader.close()
         self._held.close()
 
     def __str__(self) -> str:
@@ -94,8 +97,12 @@ class Saved:
 
     def client_state(self) -> Any:
         """What was given to the save as `client_state`."""
-        self.verify_whole(key for key in self.tensors if key.startswith(client.PREFIX))
-        return client.decode(self.facts["client_state"], self.tensors, self.read_whole)
+
+        def read(key: str) -> np.ndarray:
+            self.verify_whole([key])
+            return self.read_whole(key)
+
+        return client.decode(self.facts["client_state"], self.tensors, read)
 
     def verify(self, items: Mapping[str, Item]) -> None:
         """Raise unless each of these items can be read: it is there, it fits, and it is intact."""
@@ -129,15 +136,23 @@ class Saved:
             if _covered(self._parts(key, item, False), item) < math.prod(item.tensor.shape):
                 raise ValueError(f"{self} is corrupted: it lacks a part of {key}")
             needed |= {part["file"] for part in self._parts(key, item, every_copy=True)}
-        for name in sorted(needed - self._verified):
-            if name not in self.facts["files"] or not (self.folder / name).is_file():
-                raise ValueError(f"{self} is corrupted: {name} is missing")
-            found, expected = fingerprint(self.folder / name), self.facts["files"][name]
-            if found["bytes"] < expected["bytes"]:
-                raise ValueError(f"{self} is truncated: {name} has {found['bytes']} bytes")
-            if found != expected:
+        names = sorted(needed - self._verified)
+        for name in names:  # all sizes first, since they cost no reading
+            self._check_size(name)
+        for name in names:
+            if fingerprint(self.folder / name) != self.facts["files"][name]:
                 raise ValueError(f"{self} is corrupted: {name} does not match its checksum")
             self._verified.add(name)
+
+    def _check_size(self, name: str) -> None:
+        if name not in self.facts["files"] or not (self.folder / name).is_file():
+            raise ValueError(f"{self} is corrupted: {name} is missing")
+        found, expected = (self.folder / name).stat().st_size, self.facts["files"][name]["bytes"]
+        if found != expected:
+            fault = "truncated" if found < expected else "corrupted"
+            raise ValueError(
+                f"{self} is {fault}: {name} has {found} bytes, but its size was {expected}"
+            )
 
     def read(self, key: str, item: Item, combine: str = "first") -> np.ndarray:
         """This rank's shard. Of other ranks' own copies it takes the "first", "mean" or "max"."""
@@ -145,10 +160,11 @@ class Saved:
         if len(parts) == 1 and _is_exactly(parts[0], item):
             return self._load(key, parts[0])
         result = np.zeros(item.tensor.shape, stored_type(item.dtype))
+        starts = Counter(tuple(part["start"]) for part in parts)
         for part in parts:
             values = self._load(key, part)
             here, there = _overlap(part, item)
-            copies = sum(other["start"] == part["start"] for other in parts)
+            copies = starts[tuple(part["start"])]
             if copies == 1:
                 result[here] = values[there]
             elif combine == "mean":
@@ -177,8 +193,8 @@ class Saved:
         return [part for part, touch in zip(parts, touches) if touch or _is_exactly(part, item)]
 
     def _load(self, key: str, part: dict[str, Any]) -> np.ndarray:
-        with safe_open(self.folder / part["file"], "numpy") as file:
-            return file.get_tensor(key)
+        dtype = stored_type(self.tensors[key]["dtype"])
+        return self._reader.read(self.folder / part["file"], key, dtype)
 
 
 def _find(directory: files.PathLike, tag: Any) -> Path:

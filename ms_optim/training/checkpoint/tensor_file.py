@@ -1,19 +1,23 @@
-"""Writing a safetensors file one tensor at a time.
+"""Writing and reading safetensors files one tensor at a time.
 
 The safetensors library wants all tensors at once, and its `save_file` goes through a temporary file
-of its own, which ignores the umask and outlives a kill.
+of its own, which ignores the umask and outlives a kill. Its reader parses the whole header at each
+opening, and while it stays open, all that it has read stays resident.
 """
 
 import json
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from io import BufferedReader
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 _KINDS = {"f": "F", "i": "I", "u": "U", "c": "C"}
 _ALIGNMENT = 8
+_OPEN_FILES = 16
 
 
 def can_store(dtype: np.dtype) -> bool:
@@ -51,3 +55,38 @@ def write_tensors(
         checksum = zlib.crc32(data, checksum)
         del array, data  # before the next one is read
     return {"bytes": len(head) + end, "crc32": checksum}
+
+
+class TensorReader:
+    """Reads tensors in any order from files that are known to be intact.
+
+    Each header is parsed once, and the few files that were opened last stay open until `close`.
+    """
+
+    def __init__(self) -> None:
+        self._headers: dict[Path, tuple[int, dict[str, Any]]] = {}
+        self._open: dict[Path, BufferedReader] = {}
+
+    def read(self, path: Path, name: str, dtype: np.dtype) -> np.ndarray:
+        file = self._file(path)
+        if path not in self._headers:
+            length = int.from_bytes(file.read(8), "little")
+            self._headers[path] = 8 + length, json.loads(file.read(length))
+        start, header = self._headers[path]
+        values = np.empty(header[name]["shape"], dtype.newbyteorder("<"))
+        begin, end = header[name]["data_offsets"]
+        file.seek(start + begin)
+        if not file.readinto(values.reshape(-1).view(np.uint8)) == values.nbytes == end - begin:
+            raise ValueError(f"{str(path)!r} is truncated or corrupted at {name}")
+        return values.astype(dtype, copy=False)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    def _file(self, path: Path) -> BufferedReader:
+        if path not in self._open:
+            if len(self._open) == _OPEN_FILES:
+                self._open.pop(next(iter(self._open))).close()
+            self._open[path] = path.open("rb")
+        return self._open[path]

@@ -1,0 +1,40 @@
+"""The time to save, load and export a checkpoint of many small parameters."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mindspore import Parameter, nn
+from safetensors.numpy import load_file
+
+from ms_optim.benchmarks.timing import alternate
+from ms_optim.optimizers import AdamW
+from ms_optim.training import TrainStep
+from ms_optim.training.checkpoint import export_weights
+
+
+def times(counts: tuple[int, ...], rounds: int) -> dict[str, list[float]]:
+    """Each action's seconds, for each count of parameters. The counts take turns."""
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [_actions(count, Path(folder, str(count))) for count in counts]
+        found = {}
+        for action in jobs[0]:
+            calls = {str(count): job[action] for count, job in zip(counts, jobs)}
+            found[action] = list(alternate(calls, rounds, warm_up=1).values())
+        return found
+
+
+def _actions(count: int, folder: Path) -> dict[str, Callable[[], Any]]:
+    network = nn.Cell()
+    for index in range(count):
+        setattr(network, f"w{index}", Parameter(np.ones((16, 16), np.float32), f"w{index}"))
+    step = TrainStep(network, AdamW(network.trainable_params()))
+    saved = step.save_checkpoint(folder)
+    return {
+        "save": lambda: step.save_checkpoint(folder),
+        "load": lambda: step.load_checkpoint(folder),
+        "export": lambda: export_weights(folder, folder / "model.safetensors"),
+        "safetensors alone": lambda: [load_file(path) for path in saved.glob("*.safetensors")],
+    }
