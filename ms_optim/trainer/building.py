@@ -13,6 +13,7 @@ from ..configs.reading import Section, read
 from ..engine.rates import rates_of
 from ..schedules import WithWarmup
 from . import configured_hooks
+from .data import is_sequence
 from .hook import Hook
 from .loop import Trainer
 
@@ -47,7 +48,7 @@ def build_trainer(name: str = "trainer", default_args: Mapping[str, Any] | None 
             raise ValueError(f"build_trainer needs {key!r}")
     train, evaluation = _sections(read(given.get("cfg_file", {})))
     options = {
-        **_options(train, evaluation, given["model"]),
+        **_options(train, evaluation, given["model"], given["train_dataset"]),
         **{k: given[k] for k in keywords if k in given},
     }
     if options["work_dir"] is None:
@@ -85,7 +86,7 @@ def _sections(top: Section) -> tuple[Section, Section]:
     return top.section("train").allow(_TRAIN, ("dataset",)), evaluation
 
 
-def _options(train: Section, evaluation: Section, model: nn.Cell) -> dict[str, Any]:
+def _options(train: Section, evaluation: Section, model: nn.Cell, dataset: Any) -> dict[str, Any]:
     loader, eval_loader = (_loader(section) for section in (train, evaluation))
     options = {
         "work_dir": train.text("work_dir"),
@@ -94,7 +95,7 @@ def _options(train: Section, evaluation: Section, model: nn.Cell) -> dict[str, A
         "use_fp16": train.flag("use_fp16"),
         "seed": train.integer("seed", 0, minimum=0),
         "batch_size": loader.integer("batch_size_per_gpu"),
-        "shuffle": loader.flag("shuffle"),
+        "shuffle": loader.flag("shuffle", is_sequence(dataset)),  # other data shuffles itself
         "drop_last": loader.flag("drop_last"),
         "eval_batch_size": eval_loader.integer("batch_size_per_gpu"),
     }
@@ -147,9 +148,9 @@ def _with_scheduler(
             raise ValueError(f"{section.path} is given, but the optimizer already has a schedule")
         schedule = builders.schedule(kind, settings, rates_of(optimizer).reference())
         options["lr_scheduler"] = _warmed_up(schedule, use) if "warmup" in use else schedule
-        if not use.without("warmup").values and all(h[0] != "LrSchedulerHook" for h in wanted):
-            # As in ModelScope, also where max_steps alone ends the run.
-            use = Section({"by_epoch": kind != "WarmupStableDecayLR"}, use.path)
+        if all(name != "LrSchedulerHook" for name, _ in wanted):
+            # As in ModelScope, StepLR and its kin go by epochs also where max_steps ends the run.
+            return [*wanted, ("LrSchedulerHook", use.without("warmup"))]
     elif "warmup" in use:
         use.warn("warmup", "the schedule that was passed takes its place")
     if use.without("warmup").values:

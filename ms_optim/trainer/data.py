@@ -15,9 +15,15 @@ from .batches import Batcher
 from .streams import Stream
 
 
+def is_sequence(dataset: Any) -> bool:
+    """Whether its items can be counted, and read in any order."""
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return indexed and not isinstance(dataset, ds.Dataset)
+
+
 def loader(dataset: Any, model: nn.Cell, batch_size: int | None, **options: Any) -> Batcher:
     """A `Loader` for data whose items can be counted and skipped, and else a `Stream`."""
-    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    indexed = is_sequence(dataset)
     iterable = indexed or hasattr(dataset, "__iter__") or callable(dataset)
     if not iterable or isinstance(dataset, str | bytes | Mapping):
         raise TypeError(

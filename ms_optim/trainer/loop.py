@@ -13,7 +13,6 @@ from mindspore import Tensor, nn
 from .. import checks, files
 from ..parallel import data_parallel, rank
 from ..parallel.agreement import together
-from ..schedules import WarmupStableDecayLR
 from ..swap import SwapConfig, SwapManager
 from ..training import TrainStep, checkpoint
 from .batches import Batcher, arguments, size_of
@@ -40,7 +39,7 @@ class Trainer:
         collate_fn: Makes a batch of a list of items, where stacking them will not do.
         lr_scheduler: A schedule for an optimizer that was built with a constant rate, or a
             `ReduceLROnPlateau`. Unless an `LrSchedulerHook` says otherwise, a schedule moves once
-            an epoch; once an update if it is a `WarmupStableDecayLR` or there is no `max_epochs`.
+            an epoch; once an update if its arguments count steps or there is no `max_epochs`.
         hooks: Each replaces the default hook of its class, if there is one.
         shuffle: Draw a sequence in another order each epoch, which `seed` decides.
         swap_blocks: Turns activation swap on for these blocks, with `swap_config`.
@@ -140,8 +139,8 @@ class Trainer:
         self._add_default(OptimizerHook, True)
         self._add_default(MixedPrecisionHook, self.use_fp16)
         # A run that is counted in updates may never leave its first epoch, where a warm-up is 0.
-        by_update = self.max_epochs is None or isinstance(self.lr_scheduler, WarmupStableDecayLR)
-        self._add_default(LrSchedulerHook, self.lr_scheduler is not None, by_epoch=not by_update)
+        by_epoch = False if self.max_epochs is None else None
+        self._add_default(LrSchedulerHook, self.lr_scheduler is not None, by_epoch=by_epoch)
 
     def set_inputs(self, /, *inputs: Tensor, **named: Tensor) -> None:
         """As `TrainStep.set_inputs`, so that batches of many shapes share one compile."""

@@ -1,21 +1,29 @@
 """Configs of the kinds that ModelScope publishes."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from mindspore import nn
 
 from ms_optim import (
     AdamW,
     Hook,
+    LrSchedulerHook,
+    OneCycle,
     ReduceLROnPlateau,
     StepLR,
     Trainer,
+    WarmupCosineLR,
+    WarmupDecayLR,
+    WarmupLR,
     WarmupStableDecayLR,
+    WithWarmup,
     build_trainer,
 )
 from tests.support import parameters
-from tests.trainer.test_trainer import Model, items
+from tests.trainer.test_trainer import Model, items, pipeline, trainer_of
 
 
 class Rates(Hook):
@@ -28,7 +36,7 @@ class Rates(Hook):
 
 def built(tmp_path, config, model=None, **given):
     given = {"max_epochs": 4, "batch_size": 2, "work_dir": tmp_path, **given}
-    given.update(cfg_file=config, model=model or Model(), train_dataset=items(2))
+    given = {"cfg_file": config, "model": model or Model(), "train_dataset": items(2), **given}
     return build_trainer("trainer", given)
 
 
@@ -138,3 +146,57 @@ def test_a_files_scheduler_moves_by_epochs_also_under_max_steps(tmp_path):
     trainer = built(tmp_path, {"train": train}, max_epochs=None, batch_size=1)
     trainer.fit()
     assert trainer.step.learning_rate == pytest.approx(0.1)
+
+
+def test_a_schedule_over_40_steps_moves_with_each_update_of_two_epochs(tmp_path):
+    class EachRate(Hook):
+        def after_train_iter(self, trainer):
+            seen.append(trainer.step.learning_rate)
+
+    seen, schedule = [], WarmupDecayLR(40, 0.0, 0.1, 4, "linear")
+    trainer_of(tmp_path, items(40), lr_scheduler=schedule, hooks=[EachRate()]).fit()
+    assert seen == pytest.approx(np.interp(np.arange(40) - 1, [0, 4, 40], [0, 0.1, 0]), abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "unit"),
+    [
+        (lambda: WarmupCosineLR(0.1, 40, warmup_num_steps=4), "update"),
+        (lambda: WarmupLR(0.0, 0.1, 40), "update"),
+        (lambda: OneCycle(0.01, 0.1, cycle_first_step_size=20), "update"),
+        (lambda: nn.WarmUpLR(0.1, 40), "update"),
+        (lambda: WithWarmup(nn.CosineDecayLR(0.0, 0.1, 40), 4), "update"),
+        (lambda: WithWarmup(WarmupStableDecayLR(0.1, 40), 4), "update"),
+        (lambda: WarmupCosineLR(0.1, 10, warmup_num_steps=2), "epoch"),
+        (lambda: WithWarmup(StepLR(0.1, 40), 2), "epoch"),
+    ],
+)
+def test_what_a_schedule_counts_in_a_run_of_ten_epochs(schedule, unit):
+    trainer = SimpleNamespace(lr_scheduler=schedule(), max_epochs=10)
+    assert LrSchedulerHook().step_options(trainer)["schedule_by"] == unit
+
+
+def test_a_files_schedule_counts_steps_too_and_the_old_way_is_kept_but_not_silent(tmp_path):
+    def run(epochs, **options):
+        scheduler = {"type": "WarmupLR", "warmup_num_steps": 40, "warmup_type": "linear", **options}
+        train = {"optimizer": {"type": "SGD"}, "lr_scheduler": {**scheduler, "warmup_max_lr": 0.4}}
+        trainer = built(tmp_path, {"train": train}, max_epochs=epochs, train_dataset=items(8))
+        trainer.fit(resume=True)
+        return trainer.step.learning_rate
+
+    with pytest.warns(UserWarning, match="every update of epoch 0 had a rate of 0"):
+        assert run(1, options={"by_epoch": True}) == 0
+    with pytest.warns(UserWarning, match=r"once an epoch, .*LrSchedulerHook\(by_epoch=True\)"):
+        assert run(2) == pytest.approx(0.02)
+
+
+def test_a_file_without_shuffle_shuffles_a_sequence(tmp_path):
+    def order(dataset, **loader):
+        config = {"train": {"optimizer": {"type": "SGD"}, "dataloader": loader}}
+        batches = built(tmp_path, config, train_dataset=dataset).train_dataloader
+        return [x for batch in batches for x in batch["feat"][:, 0]]
+
+    given = [item["feat"][0] for item in items()]
+    assert order(items()) == order(items(), shuffle=True) != given
+    assert order(items(), shuffle=False) == order(items) == given
+    assert sorted(order(pipeline())) == sorted(given)

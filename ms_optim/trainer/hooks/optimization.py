@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from mindspore import nn
+
 from ... import checks
+from ...schedules import OneCycle, WarmupCosineLR, WarmupLR, WarmupStableDecayLR, WithWarmup
 from ..hook import Hook
 
 
@@ -94,18 +97,73 @@ class MovingAverageHook(Hook):
 
 
 class LrSchedulerHook(Hook):
-    """Moves the trainer's `lr_scheduler` on once an epoch, or else once an update."""
+    """Moves the trainer's `lr_scheduler` on once an epoch, or else once an update.
+
+    Args:
+        by_epoch: With None, a schedule whose arguments count steps moves once an update.
+    """
 
     PRIORITY = 70
 
-    def __init__(self, by_epoch: bool = True) -> None:
-        self.by_epoch = checks.flag("by_epoch", by_epoch)
+    def __init__(self, by_epoch: bool | None = None) -> None:
+        self.by_epoch = None if by_epoch is None else checks.flag("by_epoch", by_epoch)
+        self._unrecorded = self.by_epoch  # how a checkpoint that does not say so was trained
+        self._saved: bool | None = None
 
     def step_options(self, trainer: Any) -> dict[str, Any]:
-        if trainer.lr_scheduler is None:
+        schedule = trainer.lr_scheduler
+        if schedule is None:
             raise ValueError("LrSchedulerHook needs the trainer's lr_scheduler, which is None")
-        by = "epoch" if self.by_epoch else "update"
-        return {"schedule": trainer.lr_scheduler, "schedule_by": by}
+        if self.by_epoch is None:
+            self.by_epoch = not _counts_steps(schedule, trainer.max_epochs)
+            self._unrecorded = not isinstance(schedule, WarmupStableDecayLR)
+        return {"schedule": schedule, "schedule_by": _unit(self.by_epoch)}
+
+    def before_run(self, trainer: Any) -> None:
+        saved, self._saved = self._saved, None
+        if saved not in (None, self.by_epoch):
+            warnings.warn(
+                f"the saved run moved its schedule once an {_unit(saved)}, and this one moves it "
+                f"on from there once an {_unit(self.by_epoch)}; LrSchedulerHook(by_epoch={saved}) "
+                "goes on as before",
+                stacklevel=2,
+            )
 
     def before_train_epoch(self, trainer: Any) -> None:
         trainer.step.set_epoch(trainer.epoch)
+
+    def after_train_epoch(self, trainer: Any) -> None:
+        step = trainer.step
+        if self.by_epoch and step.global_steps > 1 and not any(step.rates.used.values()):
+            warnings.warn(
+                f"every update of epoch {trainer.epoch} had a rate of 0, since the schedule moves "
+                "once an epoch; if it counts steps, pass LrSchedulerHook(by_epoch=False)",
+                stacklevel=2,
+            )
+
+    def state_dict(self) -> Any:
+        return self.by_epoch
+
+    def load_state_dict(self, state: Any) -> None:
+        self._saved = self._unrecorded if state is None else state
+
+
+def _unit(by_epoch: bool | None) -> str:
+    return "epoch" if by_epoch else "update"
+
+
+def _counts_steps(schedule: nn.Cell, max_epochs: int | None) -> bool:
+    """Whether its arguments are in steps. One that ends within `max_epochs` was given epochs."""
+    if isinstance(schedule, WarmupStableDecayLR):
+        return True
+    while isinstance(schedule, WithWarmup):
+        schedule = schedule.schedule
+    if isinstance(schedule, WarmupStableDecayLR):
+        length = schedule.total
+    elif isinstance(schedule, OneCycle):
+        length = schedule.cycle.total
+    elif isinstance(schedule, WarmupLR | WarmupCosineLR):
+        length = schedule.warmup.steps + getattr(schedule, "length", 0)
+    else:  # MindSpore's own have these names
+        length = getattr(schedule, "decay_steps", getattr(schedule, "warmup_steps", 0))
+    return bool(length > (max_epochs or 0))
