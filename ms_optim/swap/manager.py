@@ -11,6 +11,8 @@ import mindspore as ms
 from mindspore import Tensor, nn
 
 from .. import native
+from .._mindspore.draws import repeated_draws
+from .._mindspore.graph_proto import compiled_graph
 from ..memory import peak_resident
 from ..native.kernel import choose_backend
 from ..offload.scratch import ScratchFile
@@ -174,12 +176,27 @@ class SwapManager:
     def _measure(self, slots: Any) -> None:
         if not len(slots):
             raise ValueError("none of the blocks was called by the network's forward pass")
-        self._inner = self._inner or inner_bytes(self._step.compiled[0])
+        self._inner = self._inner or self._inspect_graph()
         found = profile(len(self._blocks), slots, self._inner)
         # One policy serves all workloads, so the largest decides.
         if _input_bytes(found) >= _input_bytes(self._profile):
             self._profile, self._lean_seconds = found, self._seconds
             self._lean_peak = self._predicted_peak = peak_resident()
+
+    def _inspect_graph(self) -> list[float]:
+        """The inner bytes of each swapped call, and a warning if recomputing is not exact."""
+        without = "activation swap cannot tell which blocks to keep"
+        graph, halves = compiled_graph(self._step.compiled[0], without)
+        if graph is None:
+            return []
+        if operators := repeated_draws(graph):
+            warnings.warn(
+                f"a block's {' and '.join(operators)} draws other numbers when it is recomputed, "
+                "so the gradients are wrong; make the operator an attribute of its Cell, or call "
+                "its recompute(False)",
+                stacklevel=2,
+            )
+        return inner_bytes(graph, halves)
 
     def _search(self) -> tuple[str, ...]:
         blocks, target = self._profile, self.config.target_memory

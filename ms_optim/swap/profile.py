@@ -7,9 +7,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-from mindspore import nn
 
-from .._mindspore.graph_proto import compiled_graph
 from .._mindspore.scopes import RECOMPUTE
 from .policy import BlockProfile
 
@@ -37,15 +35,12 @@ def profile(count: int, slots: np.ndarray, inner: Sequence[float]) -> list[Block
     return [BlockProfile(*map(float, (*total[:2], *times[total[0], total[1]]))) for total in totals]
 
 
-def inner_bytes(compiled: nn.Cell) -> list[float]:
-    """For each swapped call in a compiled step, what its gradients read of its recomputation.
+def inner_bytes(graph: Any, halves: tuple[int, ...]) -> list[float]:
+    """For each swapped call in a step's graph, what its gradients read of its recomputation.
 
     In the graph's order, a call's recomputation follows the second read of its token. The indices
     that its operators keep are taken off, since a block that is kept has no such operators.
     """
-    graph, halves = compiled_graph(compiled, "activation swap cannot tell which blocks to keep")
-    if graph is None:
-        return []
     nodes = {node.name: node for node in graph.node}
     calls: dict[str, set[str]] = {}  # by token: the recomputed tensors that gradients read
     recomputed: dict[str, str] = {}  # the token that each recomputed tensor belongs to

@@ -11,6 +11,7 @@ from mindspore import Tensor, nn
 
 from .. import checks
 from .._mindspore.dicts import differentiable_dicts
+from .._mindspore.draws import warn_of_eager_draws
 from ..engine.rates import Rates
 from ..files import PathLike
 from ..parallel import shapes_are_global, world_size
@@ -90,6 +91,7 @@ class TrainStep:
         layer_stats_every: int | None = None,
     ) -> None:
         _check_pair(network, optimizer)
+        warn_of_eager_draws(network)
         if clip_norm is not None:
             clip_norm = checks.number("clip_norm", clip_norm, positive=True)
         if norm_type != math.inf:

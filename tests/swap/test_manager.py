@@ -87,7 +87,7 @@ def test_every_choice_trains_as_the_plain_step_does(monkeypatch, inside, options
     assert "construct" not in vars(step.network.blocks[0])
 
 
-def test_dropout_draws_the_same_masks():
+def test_a_seeded_dropout_draws_the_masks_of_the_plain_step():
     plain, _ = build(dropout)
     step, manager = build(dropout, SwapConfig())
     np.testing.assert_allclose(train(step, manager, 5), train(plain, None, 5), atol=1e-6)
