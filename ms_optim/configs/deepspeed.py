@@ -211,4 +211,8 @@ def _offload(top: Section, zero: Section) -> Offload | None:
         if wanted:
             raise ValueError(f"offload and {section.path} are the same option; give one")
         return builders.offload(top.section("offload"))
-    return Offload("all", section.text("nvme_path")) if wanted else None
+    if device == "nvme":
+        return Offload("all", section.text("nvme_path"))
+    if wanted and "nvme_path" in section:
+        section.warn("nvme_path", 'as in DeepSpeed, it counts only with "device": "nvme"')
+    return Offload("all") if wanted else None

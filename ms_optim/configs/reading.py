@@ -65,7 +65,10 @@ class Section:
     def tolerate(
         self, known: Collection[str], idle: Collection[str] = (), elsewhere: Collection[str] = ()
     ) -> "Section":
-        """As `allow`, but only warn of a key that looks like another program's.
+        """As `allow`, but drop with a warning a key whose loss changes nothing that was asked for.
+
+        That is one that looks like another program's, that is "auto" and so holds no value, or
+        that stands beside the key which it resembles.
 
         Args:
             elsewhere: Keys of other sections. One of them here is a mistake, and not foreign.
@@ -73,16 +76,24 @@ class Section:
         foreign = []
         for key in (key for key in self.values if key not in known and key not in idle):
             word = str(key).strip().lower()
-            if word in elsewhere:
-                raise ValueError(f"unknown key {self.name(key)!r}; it belongs in another section")
             # A misspelt idle key does no harm, so it must be a nearer miss to be refused.
-            similar = (
-                difflib.get_close_matches(word, *x) for x in ((known, 1, 0.65), (idle, 1, 0.85))
-            )
-            if word.startswith(("_", "$", "//", "comment")) or not any(similar):
-                self.warn(key, "it is no key of this format")
-                foreign.append(key)
-        return self.allow((*known, *foreign), idle)
+            similar = difflib.get_close_matches(word, known, 1, 0.65)
+            similar = similar or difflib.get_close_matches(word, idle, 1, 0.85)
+            if word in elsewhere:
+                if not self.is_auto(key):
+                    raise ValueError(
+                        f"unknown key {self.name(key)!r}; it belongs in another section"
+                    )
+                reason = "it belongs in another section"
+            elif word.startswith(("_", "$", "//", "comment")) or not similar:
+                reason = "it is no key of this format"
+            elif self.is_auto(key) or similar[0] in self:
+                reason = f"it is no key of this format, though {self.name(similar[0])} is"
+            else:
+                continue
+            self.warn(key, reason)
+            foreign.append(key)
+        return self.without(*foreign).allow(known, idle)
 
     def without(self, *keys: str) -> "Section":
         return Section({k: value for k, value in self.values.items() if k not in keys}, self.path)

@@ -92,6 +92,32 @@ def test_offload_and_swap_turn_on_together(tmp_path, library):
     assert step.swap_manager.running_stage.name == "STABLE_STAGE"
 
 
+@pytest.mark.filterwarnings("ignore:.*tmpfs")
+@pytest.mark.parametrize(("device", "others"), [("cpu", {}), ("none", {"cpu_offload": True})])
+def test_nvme_path_counts_only_with_the_device_nvme(device, others, tmp_path, library):
+    offload = {"device": device, "nvme_path": str(tmp_path / "absent")}
+    config = {**ADAM, "zero_optimization": {"offload_optimizer": offload, **others}}
+    with pytest.warns(UserWarning, match="nvme_path is ignored"):
+        step = from_config(Linear(), config)
+    assert step.optimizer.exp_avg[0].file.directory != offload["nvme_path"]
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("stray", "size"),
+    [
+        ({"micro_batch_size_per_gpu": "auto"}, 8),
+        ({"micro_batch_size_per_gpu": "auto", "train_micro_batch_size_per_gpu": "auto"}, 8),
+        ({"micro_batch_size_per_gpu": 1, "train_micro_batch_size_per_gpu": 4}, 4),
+        ({"lr": "auto"}, 8),
+    ],
+)
+def test_a_stray_key_whose_loss_changes_nothing_gets_a_warning(stray, size):
+    with pytest.warns(UserWarning, match=f"^{next(iter(stray))} is ignored"):
+        step = from_config(Linear(), {**ADAM, "train_batch_size": 8, **stray})
+    assert (step.micro_batch_size, step.accumulation_steps) == (size, 8 // size)
+
+
 def test_a_key_that_would_not_change_the_result_gets_a_warning():
     config = {**ADAM, "wall_clock_breakdown": True, "cuda_visible_devices": 0}
     config["zero_optimization"] = {"max_live_parameters": 0, "stage3_max_reuse_distance": 1}
