@@ -51,3 +51,4 @@ def library():
         (loaded.use_instructions, loaded.use_blas, loaded.use_panels, loaded.use_threads), before
     ):
         restore(value)
+    loaded.use_caches(*native.machine.cache_sizes())

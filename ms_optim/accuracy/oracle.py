@@ -1,4 +1,4 @@
-"""What Newton–Schulz must give, found by an SVD instead of the iteration.
+"""What orthogonalising must give, found by an SVD instead of the iteration.
 
 A step keeps a matrix's singular vectors and maps each singular value s to a·s + b·s³ + c·s⁵.
 """
@@ -6,24 +6,35 @@ A step keeps a matrix's singular vectors and maps each singular value s to a·s 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ms_optim.accuracy.reference import Coefficients, triples
+from ms_optim.accuracy.reference import RATIONAL_QUINTIC, RATIONAL_STEP, Coefficients, triples
 
 
 def landing(
-    singular_values: ArrayLike, coefficients: Coefficients = "jordan", steps: int | None = None
+    singular_values: ArrayLike,
+    coefficients: Coefficients = "jordan",
+    steps: int | None = None,
+    *,
+    method: str = "newton_schulz",
 ) -> np.ndarray:
     """Return where the iteration takes each singular value of a normalised matrix."""
     s = np.asarray(singular_values, np.float64)
+    if method == "rational":
+        c, alpha, beta = RATIONAL_STEP
+        return landing(s * (alpha + beta / (1 + c * s**2)), [RATIONAL_QUINTIC])
     for a, b, c in triples(coefficients, steps):
         s = a * s + b * s**3 + c * s**5
     return s
 
 
 def orthogonalize(
-    x: ArrayLike, coefficients: Coefficients = "jordan", steps: int | None = None
+    x: ArrayLike,
+    coefficients: Coefficients = "jordan",
+    steps: int | None = None,
+    *,
+    method: str = "newton_schulz",
 ) -> np.ndarray:
     """Return the exact result for a matrix, or for each matrix of a batch, in float64."""
     left, s, right = np.linalg.svd(np.asarray(x, np.float64), full_matrices=False)
     norm = np.linalg.norm(s, axis=-1, keepdims=True)
-    s = landing(s / np.where(norm == 0, 1.0, norm), coefficients, steps)
+    s = landing(s / np.where(norm == 0, 1.0, norm), coefficients, steps, method=method)
     return (left * s[..., None, :]) @ right

@@ -55,6 +55,10 @@ _SETS: dict[str, tuple[Sequence[Triple], int]] = {
 }
 COEFFICIENT_SETS = tuple(_SETS)
 PRECISIONS = ("float32", "bfloat16", "mindformers", "int16")
+METHODS = ("newton_schulz", "rational")
+# Jiha Kim's: s ← s·(α + β/(1 + c·s²)) with these c, α and β, and then one quintic step.
+RATIONAL_STEP = (16000.2513044930, 0.9843132398, 251.0077918109)
+RATIONAL_QUINTIC = (3.8051047504, -7.0355789025, 4.3435166913)
 
 
 def triples(coefficients: Coefficients = "jordan", steps: int | None = None) -> list[Triple]:
@@ -79,27 +83,41 @@ def orthogonalize(
     coefficients: Coefficients = "jordan",
     steps: int | None = None,
     *,
+    method: str = "newton_schulz",
     precision: str = "float32",
 ) -> np.ndarray:
-    """Run Newton–Schulz on a matrix, or on each matrix of a batch.
+    """Run Newton–Schulz, or the rational method, on a matrix, or on each matrix of a batch.
 
     "float32", "bfloat16" and "int16" all give the unrounded iteration that they approximate.
     "mindformers" rounds where MindFormers does on Ascend.
     """
     _check_choice("precision", precision, PRECISIONS)
+    _check_choice("method", method, METHODS)
     matrices = np.asarray(x, np.float64)
     if matrices.shape[-2] > matrices.shape[-1]:
-        return _flip(orthogonalize(_flip(matrices), coefficients, steps, precision=precision))
+        wide = _flip(matrices)
+        return _flip(orthogonalize(wide, coefficients, steps, method=method, precision=precision))
+    if method == "rational":
+        return _step(_rational_step(_divide(matrices, _norm(matrices))), *RATIONAL_QUINTIC)
     iterate = _iterate_rounded if precision == "mindformers" else _iterate
     return iterate(matrices, triples(coefficients, steps))
 
 
 def _iterate(x: np.ndarray, table: Sequence[Triple]) -> np.ndarray:
     x = _divide(x, _norm(x))
-    for a, b, c in table:
-        gram = x @ _flip(x)
-        x = a * x + (b * gram + c * gram @ gram) @ x
+    for triple in table:
+        x = _step(x, *triple)
     return x
+
+
+def _step(x: np.ndarray, a: float, b: float, c: float) -> np.ndarray:
+    gram = x @ _flip(x)
+    return a * x + (b * gram + c * gram @ gram) @ x
+
+
+def _rational_step(x: np.ndarray) -> np.ndarray:
+    c, alpha, beta = RATIONAL_STEP
+    return alpha * x + beta * np.linalg.solve(np.eye(x.shape[-2]) + c * x @ _flip(x), x)
 
 
 def _iterate_rounded(x: np.ndarray, table: Sequence[Triple]) -> np.ndarray:
@@ -141,6 +159,7 @@ class Muon:
     ns_coefficients: Coefficients = "jordan"
     neuron_beta: float | None = None
     cautious_decay: bool = False
+    method: str = "newton_schulz"
     split: Callable[[np.ndarray], Sequence[np.ndarray]] = lambda whole: [whole]
     merge: Callable[[list[np.ndarray]], np.ndarray] = lambda pieces: pieces[0]
 
@@ -160,7 +179,11 @@ class Muon:
         updates = []
         for index, piece in enumerate(pieces):
             x = orthogonalize(
-                _as_matrices(piece), self.ns_coefficients, self.ns_steps, precision=self.precision
+                _as_matrices(piece),
+                self.ns_coefficients,
+                self.ns_steps,
+                method=self.method,
+                precision=self.precision,
             )
             sized_as = _as_matrices(pieces[-1] if self.piece_scale == "last" else piece)
             x = x * self.matched_adamw_rms * np.sqrt(max(sized_as.shape[-2:]))

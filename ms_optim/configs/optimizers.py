@@ -25,6 +25,7 @@ _MUON = (
     *("cautious_decay", "precision", "piece_scale", "qk_clip_threshold", "scaling", "routing"),
     *("muon_lr", "adam_lr", "adamw_lr_scale", "betas", "eps", "adamw_betas", "adamw_eps"),
     "adam_w_mode",
+    "method",
 )
 KEYS = {
     "Adam": _ADAM,

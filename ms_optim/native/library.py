@@ -58,6 +58,7 @@ class Library:
             name for index, name in enumerate(INSTRUCTIONS) if self._c.mso_supports(index)
         )
         self.use_threads(machine.thread_count())
+        self.use_caches(*machine.cache_sizes())
         self.use_panels(False)
         self._choose_blas()
         self.use_panels(not os.environ.get("MS_OPTIM_BLAS"))
@@ -76,6 +77,11 @@ class Library:
         sgemm = machine.find_sgemm(checks.choice("BLAS (MS_OPTIM_BLAS)", kind, machine.BLAS_KINDS))
         self._check(self._c.mso_use_blas(machine.BLAS_KINDS.index(kind), sgemm))
         self.blas = kind
+
+    def use_caches(self, level1: int, level2: int) -> None:
+        """Size the float32 products' blocks for a core with these caches, in bytes."""
+        sizes = (checks.integer("a cache's size", size) for size in (level1, level2))
+        self._check(self._c.mso_use_caches(*sizes))
 
     def use_panels(self, allowed: bool) -> None:
         self._check(self._c.mso_use_panels(checks.flag("allowed", allowed)))

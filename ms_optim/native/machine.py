@@ -1,4 +1,4 @@
-"""What this machine offers the kernels: cores, and a BLAS."""
+"""What this machine offers the kernels: cores, caches and a BLAS."""
 
 import ctypes
 import math
@@ -60,6 +60,17 @@ def quotas(root: Path = Path("/")) -> Iterator[int]:
                 quota, period = " ".join((folder / name).read_text() for name in names).split()
                 if int(quota) > 0:
                     yield math.ceil(int(quota) / int(period))
+
+
+def cache_sizes(root: Path = Path("/")) -> tuple[int, int]:
+    """The bytes of a core's level-1 data cache and level-2 cache. Skylake's, where none is told."""
+    sizes = {1: 32 << 10, 2: 1 << 20}
+    for folder in root.glob(f"sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache/*"):
+        with suppress(OSError, ValueError):
+            kind, level, size = ((folder / name).read_text() for name in ("type", "level", "size"))
+            if kind.strip() != "Instruction" and (kibibytes := int(size.strip().rstrip("K"))) > 0:
+                sizes[int(level)] = kibibytes << 10
+    return sizes[1], sizes[2]
 
 
 def cpu_info(key: str) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ..newton_schulz.coefficients import with_restarts
 from . import words
 
 Fields = dict[str, Any]
@@ -62,15 +61,13 @@ def _lamb(rule: Any, momentum_at: int) -> Fields:
 
 def _muon(cautious: bool) -> Callable[[Any, int], Fields]:
     def fields(rule: Any, momentum_at: int) -> Fields:
-        precision = rule.newton_schulz.precision
-        steps = with_restarts(rule.newton_schulz.triples, precision)
         return {
             "kernel": "muon",
             "momentum": (momentum_at, float(rule.momentum)),
             "nesterov": rule.nesterov,
             "cautious_decay": cautious,
             "neuron_beta": float(rule.neuron_beta) if rule.row_slot else -1.0,
-            "iteration": words.iteration(precision, steps),
+            "iteration": rule.newton_schulz.fields,
         }
 
     return fields

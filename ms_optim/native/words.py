@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..newton_schulz.coefficients import RATIONAL_QUINTIC, RATIONAL_STEP, Triple, with_restarts
+
 VERSION = 2
 PRECISIONS = ("float32", "bfloat16", "mindformers", "int16")
 NONE = -1  # in place of a tensor's index
@@ -16,9 +18,23 @@ def encode(*values: Any) -> np.ndarray:
     return np.fromiter(_flatten((VERSION, *values)), np.int64)
 
 
-def iteration(precision: str, steps: Sequence[tuple[float, float, float, bool]]) -> tuple[Any, ...]:
+def iteration(precision: str, steps: Sequence[tuple[float, float, float, int]]) -> tuple[Any, ...]:
     """A Newton–Schulz iteration, from each step's a, b, c and whether a restart follows it."""
     return PRECISIONS.index(precision), list(steps)
+
+
+def newton_schulz(precision: str, triples: Sequence[Triple]) -> tuple[Any, ...]:
+    """An `iteration` with its restarts. Float32 may run in int16's place, and restarts elsewhere:
+    each such place adds 2 to the flag."""
+    steps = with_restarts(triples, precision)
+    others = with_restarts(triples, "float32") if precision == "int16" else steps
+    flags = (step[3] + 2 * (step != other) for step, other in zip(steps, others))
+    return iteration(precision, [(*step[:3], flag) for step, flag in zip(steps, flags)])
+
+
+def rational(precision: str) -> tuple[Any, ...]:
+    """The rational method: an `iteration` of no steps, and then its own coefficients."""
+    return *iteration(precision, ()), *RATIONAL_STEP, *RATIONAL_QUINTIC
 
 
 def _flatten(values: Iterable[Any]) -> Iterator[int]:

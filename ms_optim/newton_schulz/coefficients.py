@@ -62,6 +62,11 @@ SETS: dict[str, tuple[Sequence[Triple], int]] = {
     "cubic5": (_CUBIC5, 5),
 }
 
+METHODS = ("newton_schulz", "rational")
+# Jiha Kim's proposal for Muon: c, α and β of a rational step, and the quintic that follows it.
+RATIONAL_STEP = (16000.2513044930, 0.9843132398, 251.0077918109)
+RATIONAL_QUINTIC = (3.8051047504, -7.0355789025, 4.3435166913)
+
 # Between restarts, rounding errors grow with the product of the a's.
 _FLOAT32_GROWTH, _BFLOAT16_GROWTH = 48.0, 17.0
 _CUBIC_SAFETY = 1.01

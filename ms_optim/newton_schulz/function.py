@@ -12,8 +12,9 @@ from .. import checks
 from ..native import words
 from ..native.kernel import Kernel, choose_backend
 from ..tensors import cast
-from .coefficients import Triple, resolve, with_restarts
+from .coefficients import METHODS, RATIONAL_QUINTIC, Triple, resolve
 from .iteration import Iteration
+from .rational import Rational
 
 Shape = tuple[int, ...]
 
@@ -23,10 +24,11 @@ def orthogonalize(
     coefficients: Any = "jordan",
     steps: int | None = None,
     *,
+    method: str = "newton_schulz",
     precision: str | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """Move the singular values of `x` towards 1 by Newton–Schulz, and keep its singular vectors.
+    """Move the singular values of `x` towards 1, and keep its singular vectors.
 
     It works from Python and inside a compiled graph. It has no gradient on the native back end.
 
@@ -35,6 +37,8 @@ def orthogonalize(
         coefficients: "jordan", "you", "polar_express", "deepseek_v4", "cubic5", or a list of
             (a, b, c).
         steps: The number of steps. None is the set's own.
+        method: "newton_schulz", or "rational", which does under half the work. That has its own
+            coefficients and steps, and the precisions "float32" (its default) and "int16".
         precision: "float32" (the default on CPU), "bfloat16", "int16" or "mindformers".
         backend: "auto", "native" or "graph".
 
@@ -43,7 +47,7 @@ def orthogonalize(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a Tensor, but got {type(x)}")
-    return _planned(x.shape, x.dtype, coefficients, steps, precision, backend)(x)
+    return _planned(x.shape, x.dtype, coefficients, steps, method, precision, backend)(x)
 
 
 def choose_precision(precision: str | None) -> str:
@@ -52,15 +56,46 @@ def choose_precision(precision: str | None) -> str:
     return checks.choice("precision", precision, words.PRECISIONS)
 
 
+def choose_iteration(
+    coefficients: Any, steps: int | None, method: str, precision: str | None
+) -> tuple[tuple[Triple, ...], str, str]:
+    """The checked arguments of `NewtonSchulz`."""
+    if checks.choice("method", method, METHODS) == "newton_schulz":
+        return resolve(coefficients, steps), choose_precision(precision), method
+    if steps is not None or not isinstance(coefficients, str) or coefficients != "jordan":
+        name, value = ("ns_coefficients", coefficients) if steps is None else ("ns_steps", steps)
+        raise ValueError(
+            f"method='rational' has its own coefficients and steps, but got {name}={value!r}; "
+            "leave that out, or use method='newton_schulz'"
+        )
+    precision = "float32" if precision is None else choose_precision(precision)
+    if precision not in ("float32", "int16"):
+        raise ValueError(
+            f"method='rational' cannot run in precision={precision!r}, which is too coarse for "
+            "the matrix that it inverts; use 'float32' or 'int16'"
+        )
+    return (RATIONAL_QUINTIC,), precision, method
+
+
 @ms.jit_class
 class NewtonSchulz:
-    """`iteration(x, backend)` orthogonalises a batch (count, rows, columns), and keeps its type."""
+    """`iteration(x, backend)` orthogonalises a batch (count, rows, columns), and keeps its type.
 
-    def __init__(self, triples: Sequence[Triple], precision: str) -> None:
-        self.triples, self.precision = tuple(triples), precision
-        self.in_graph = Iteration(triples, precision)
-        steps = with_restarts(triples, precision)
-        self.plan = Tensor(words.encode(words.iteration(precision, steps)))
+    Attributes:
+        fields: The iteration as the native kernels read it.
+    """
+
+    def __init__(
+        self, triples: Sequence[Triple], precision: str, method: str = "newton_schulz"
+    ) -> None:
+        self.triples, self.precision, self.method = tuple(triples), precision, method
+        if method == "rational":
+            self.in_graph: Iteration = Rational()
+            self.fields = words.rational(precision)
+        else:
+            self.in_graph = Iteration(triples, precision)
+            self.fields = words.newton_schulz(precision, triples)
+        self.plan = Tensor(words.encode(self.fields))
 
     def __call__(self, x: Tensor, backend: str) -> Tensor:
         if backend == "native":
@@ -80,22 +115,26 @@ def _cached_kernel(shape: Shape) -> Kernel:
 
 @ops.constexpr(reuse_result=False, check=False)
 def _planned(
-    shape: Shape, dtype: Any, coefficients: Any, steps: int | None, precision: Any, backend: str
+    shape: Shape,
+    dtype: Any,
+    coefficients: Any,
+    steps: int | None,
+    method: str,
+    precision: Any,
+    backend: str,
 ) -> nn.Cell:
     if dtype not in (ms.float32, ms.float16, ms.bfloat16):
         raise TypeError(f"x must be float32, float16 or bfloat16, but got {dtype}")
     if len(shape) < 2 or 0 in shape:
         raise ValueError(f"x must have two or more dimensions, none empty, but has shape {shape}")
     batch = tuple(shape) if len(shape) == 3 else (1, shape[0], math.prod(shape[1:]))
-    options = resolve(coefficients, steps), choose_precision(precision), choose_backend(backend)
-    return _cached(batch, *options, ms.get_context("device_target"))
+    iteration = choose_iteration(coefficients, steps, method, precision)
+    return _cached(batch, iteration, choose_backend(backend), ms.get_context("device_target"))
 
 
 @lru_cache(maxsize=64)
-def _cached(
-    batch: Shape, triples: tuple[Triple, ...], precision: str, backend: str, device: str
-) -> nn.Cell:
-    return _Orthogonalize(batch, NewtonSchulz(triples, precision), backend)
+def _cached(batch: Shape, iteration: tuple[Any, ...], backend: str, device: str) -> nn.Cell:
+    return _Orthogonalize(batch, NewtonSchulz(*iteration), backend)
 
 
 class _Orthogonalize(nn.Cell):

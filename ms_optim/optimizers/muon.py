@@ -13,8 +13,7 @@ from ..engine import arguments
 from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
 from ..engine.rule import MatrixRule, Tensors, takes_scale_in_rate
 from ..model.protocol import MuonModel
-from ..newton_schulz import coefficients
-from ..newton_schulz.function import NewtonSchulz, choose_precision
+from ..newton_schulz.function import NewtonSchulz, choose_iteration
 from ..newton_schulz.iteration import divide, total
 from .adam import AdamWRule
 
@@ -57,6 +56,7 @@ class MuonRule(MatrixRule):
         nesterov: bool = True,
         ns_steps: int | None = None,
         *,
+        method: str = "newton_schulz",
         ns_coefficients: Any = "jordan",
         precision: str | None = None,
         scaling: Scaling = "match_adamw",
@@ -65,8 +65,8 @@ class MuonRule(MatrixRule):
     ) -> None:
         self.momentum = checks.fraction("momentum", momentum)
         self.nesterov = checks.flag("nesterov", nesterov)
-        triples = coefficients.resolve(ns_coefficients, ns_steps)
-        self.newton_schulz = NewtonSchulz(triples, choose_precision(precision))
+        iteration = choose_iteration(ns_coefficients, ns_steps, method, precision)
+        self.newton_schulz = NewtonSchulz(*iteration)
         self.scaling: Any = scaling
         if not callable(scaling):
             checks.choice("scaling", scaling, SCALINGS)
@@ -135,6 +135,8 @@ class Muon(MatrixOptimizer):
         ns_steps: The number of Newton–Schulz steps. None is the coefficient set's own.
         qk_clip_threshold: The attention logit above which `model` clips a head. None for no clip.
         model: A `MuonModel`, which routes, splits, shards and clips.
+        method: "newton_schulz", or "rational": one Cholesky step and one quintic, at under half
+            the work. That takes no `ns_steps` or `ns_coefficients`, and only "float32" or "int16".
         precision: Of the iteration: "float32" (the default on CPU), "bfloat16", "int16" or
             "mindformers".
         piece_scale: Scale each piece by its "own" shape, or by the "last" piece's.
@@ -170,6 +172,7 @@ class Muon(MatrixOptimizer):
         qk_clip_threshold: float | None = DEFAULT_THRESHOLD,
         model: MuonModel | None = None,
         *,
+        method: str = "newton_schulz",
         precision: str | None = None,
         piece_scale: str = "own",
         ns_coefficients: Any = "jordan",
@@ -188,6 +191,7 @@ class Muon(MatrixOptimizer):
             nesterov=nesterov,
             ns_steps=ns_steps,
             ns_coefficients=ns_coefficients,
+            **({} if method == "newton_schulz" else {"method": method}),  # a subclass may lack it
             precision=precision,
             scaling=scaling,
             matched_adamw_rms=matched_adamw_rms,
@@ -209,7 +213,7 @@ class Muon(MatrixOptimizer):
             **options,
         )
         self.precision, self.piece_scale = muon.newton_schulz.precision, muon.piece_scale
-        self.ns_steps = len(muon.newton_schulz.triples)
+        self.method, self.ns_steps = muon.newton_schulz.method, len(muon.newton_schulz.triples)
         self.muon_m = self.state_of("muon_m") if "muon_m" in muon.slots else ()
         self.moments1, self.moments2 = self.state_of("adam_m"), self.state_of("adam_v")
         self.use_muon = tuple(entry.needs_matrices for entry in self.entries)

@@ -211,6 +211,7 @@ _REDUCTIONS = _by_name(
         "ReduceAny": _reduction(np.any),
         "LpNormV2 LinalgVectorNorm Norm": _norm,
         "Softmax": _softmax,
+        "MatrixInverseExt": np.linalg.inv,
         "BiasAddGrad": lambda dy, *_: _wide(dy).sum((0, *range(2, dy.ndim))),
         "AllFinite": lambda *items: not all(np.isfinite(x).all() for x in items),  # sic: overflow
     }

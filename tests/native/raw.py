@@ -9,7 +9,7 @@ import numpy as np
 from ms_optim.accuracy import oracle, reference
 from ms_optim.native import INSTRUCTIONS, Library, words
 from ms_optim.native.plan import encode
-from ms_optim.newton_schulz.coefficients import resolve, with_restarts
+from ms_optim.newton_schulz.coefficients import resolve
 
 NONE = words.NONE
 SHAPES = [(1, 1), (1, 37), (33, 1), (97, 101), (65, 301), (333, 95), (64, 64), (40, 900)]
@@ -17,13 +17,24 @@ SHAPES += [(200, 215)]  # more than one band of panels each way
 
 
 def iteration(precision, name="jordan"):
-    return words.iteration(precision, with_restarts(resolve(name), precision))
+    if name == "rational":
+        return words.rational(precision)
+    return words.newton_schulz(precision, resolve(name))
 
 
 def orthogonalize(library, x, precision, name="jordan"):
     result = np.empty_like(x)
     library.call_on_arrays("mso_orthogonalize", words.encode(iteration(precision, name)), x, result)
     return result
+
+
+def exactly(x, name):
+    """Through an SVD. `name` is "rational", or gives Newton–Schulz its coefficients."""
+    return (
+        oracle.orthogonalize(x, method=name)
+        if name == "rational"
+        else oracle.orthogonalize(x, name)
+    )
 
 
 def step(library, rule, weight, gradient, descriptor=NONE, rows=None):
@@ -70,8 +81,10 @@ def check_everything(library, shapes=SHAPES):
             ("int16", "jordan", 2e-3),
             ("int16", "deepseek_v4", 2e-3),
             ("mindformers", "jordan", 1e-1),
+            ("float32", "rational", 1e-4),
+            ("int16", "rational", 2e-3),
         ]:
-            exact = oracle.orthogonalize(x, name)
+            exact = exactly(x, name)
             error = np.linalg.norm(orthogonalize(library, x, precision, name) - exact)
             assert error < bound * np.linalg.norm(exact), (
                 library.instructions,

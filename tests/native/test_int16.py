@@ -31,6 +31,7 @@ def hard_inputs(shape):
     yield "nearly equal entries", 1 + normal(shape) / 100
     yield "one spike", spike
     yield "a spike in noise", spike + normal(shape) / 10_000
+    yield "repeated rows", np.tile(normal(shape[1:]), (shape[0], 1))
     yield "uneven rows", uneven * normal(shape)
     for rank in (1, 2, 3):
         yield f"rank {rank}", with_spectrum(*shape, [1.0] * rank)

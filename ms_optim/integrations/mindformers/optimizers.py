@@ -47,6 +47,8 @@ class Muon(MasterReloading, optimizers.Muon):
         given = signature.bind(params, *args, **yaml_keys.arguments(keys)).arguments
         given |= given.pop("options", {})
         options = {**_DEFAULTS, **given, "model": _described(given.get("model"), own)}
+        if given.get("method") == "rational":  # which cannot round as MindFormers does
+            options["precision"] = given.get("precision")
         if "ns_coefficients" in given:
             options |= yaml_keys.iteration(given["ns_coefficients"], given.get("ns_steps"))
         if checks.flag("swap", own.get("swap", False)):

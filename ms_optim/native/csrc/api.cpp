@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "blas.h"
+#include "caches.h"
 #include "operators.h"
 #include "panels.h"
 #include "plan.h"
@@ -46,6 +47,7 @@ int guarded(const Work& work) noexcept {
 
 MSO_OPERATOR(mso_step, step)
 MSO_OPERATOR(mso_orthogonalize, orthogonalize_batches)
+MSO_OPERATOR(mso_uses_int16, query_int16)
 MSO_OPERATOR(mso_global_norm, global_norm)
 MSO_OPERATOR(mso_swap_out, swap_out)
 MSO_OPERATOR(mso_swap_in, swap_in)
@@ -69,6 +71,10 @@ MSO_EXPORT int mso_use_blas(int kind, void* sgemm) {
 
 MSO_EXPORT int mso_use_panels(int allowed) {
   return guarded([&] { use_panels(allowed); });
+}
+
+MSO_EXPORT int mso_use_caches(int level1, int level2) {
+  return guarded([&] { caches = {level1, level2}; });
 }
 
 MSO_EXPORT int mso_use_threads(int count) {

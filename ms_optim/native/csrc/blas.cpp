@@ -17,15 +17,15 @@ void* function = nullptr;
 void use_blas(Blas kind, void* sgemm) { library = kind, function = sgemm; }
 
 void gemm(Size rows, Size columns, Size depth, float scale, Operand a, Operand b, float* out,
-          Size stride) {
+          Size stride, float kept) {
   require(function, "no BLAS has been loaded");
   if (library == Blas::kOpenBlas) {
     reinterpret_cast<Cblas*>(function)(kRowMajor, a.transposed ? kTransposed : kPlain,
                                        b.transposed ? kTransposed : kPlain, rows, columns, depth,
-                                       scale, a.data, a.stride, b.data, b.stride, 0, out, stride);
+                                       scale, a.data, a.stride, b.data, b.stride, kept, out, stride);
   } else if (reinterpret_cast<OneDnn*>(function)(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N',
                                                  rows, columns, depth, scale, a.data, a.stride,
-                                                 b.data, b.stride, 0, out, stride)) {
+                                                 b.data, b.stride, kept, out, stride)) {
     throw std::runtime_error("dnnl_sgemm failed");
   }
 }

@@ -23,8 +23,8 @@ struct Operand {
   Operand from_column(Size column) const { return t().from_row(column).t(); }
 };
 
-// out = scale · a · b, where a is rows × depth and b is depth × columns.
+// out = scale · a · b + kept · out, where a is rows × depth and b is depth × columns.
 void gemm(Size rows, Size columns, Size depth, float scale, Operand a, Operand b, float* out,
-          Size stride);
+          Size stride, float kept = 0);
 
 }  // namespace mso

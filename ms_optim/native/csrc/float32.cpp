@@ -33,7 +33,7 @@ class Floats final : public Operands {
   void gram(int slot) override {
     float* out = small(slot);
     identity_[slot] = 0;
-    products_.gram(x_, scale_ * scale_, out, [&](Part part) { round_and_shift(out, part, 0); });
+    products_.gram(x_, {}, scale_ * scale_, out, [&](Part part) { round_and_shift(out, part, 0); });
   }
 
   void combine(int left, int right, Step step, int slot) override {
@@ -104,11 +104,11 @@ Size float32_workspace(const Products& products, Shape shape) {
 }
 
 float* iterate_in_float32(const Products& products, float* x, Shape shape, float scale,
-                          const std::vector<Step>& steps, bool rounds) {
+                          const std::vector<Step>& steps, bool rounds, double growth) {
   if (rounds) change_all(x, shape.size(), kRound);
   const int stretch = stretch_for(products, shape);
   Floats operands(products, x, floats_for(products, stretch), scale, rounds,
-                  !rounds && growth(steps) > kLargeGrowth);
+                  !rounds && growth > kLargeGrowth);
   take_steps(operands, steps, stretch);
   return operands.result();
 }

@@ -18,10 +18,12 @@ struct Grid {
   Size size() const { return rows * columns * block; }
   Size bands() const { return ceil_div(rows, height); }
   Range band(Size index) const { return nth_range(index, height, rows); }
+  // A 64-bit division takes several times as long on Intel's processors.
+  Range band_of(Size row) const { return band(std::uint32_t(row) / std::uint32_t(height)); }
   Size at(Range band, Size row, Size column) const {
     return (band.begin * columns + column * band.size() + row - band.begin) * block;
   }
-  Size at(Size row, Size column) const { return at(band(row / height), row, column); }
+  Size at(Size row, Size column) const { return at(band_of(row), row, column); }
 };
 
 }  // namespace mso

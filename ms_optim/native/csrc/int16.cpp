@@ -1,11 +1,13 @@
 #include "int16.h"
 
 #include "int16_patch.h"
+#include "panels.h"
 
 namespace mso {
 namespace {
 
 // The iteration's matrices. A task computes one patch, and quantises it both ways.
+// With a `stretch` of 0 there is room for one slot and one `transform`.
 template <int kSide>
 class Quantized final : public Operands {
  public:
@@ -18,7 +20,7 @@ class Quantized final : public Operands {
         used_(ceil_div(shape.size(), 16) * 16),
         tall_(factor(m_, n_)),
         wide_(factor(n_, m_)),
-        next_wide_(factor(n_, m_)) {
+        next_wide_(stretch ? factor(n_, m_) : wide_) {
     for (int slot = 0; slot <= stretch; ++slot) small_[slot] = {factor(n_, n_), take(n_ * kSide)};
   }
 
@@ -43,6 +45,29 @@ class Quantized final : public Operands {
     for_lower_patches(m_, [&](const Sums& sums) {
       sums.multiply(tall_, tall_, prefetches_, prefetch, [](Size, Size, float*) {});
       sums.store(small_[out], [](Size) { return 0.0f; });
+    });
+  }
+
+  // The lower half of X·Xᵀ, in float32 blocks.
+  void gram(const Grid& grid, float* out, const Epilogue& epilogue) const {
+    const auto prefetch = [&](Size i, Size j, Prefetcher& ahead) {
+      ahead.add(out + grid.at(i, j), kBlock);
+    };
+    for_lower_patches(m_, [&](const Sums& sums) {
+      sums.multiply(tall_, tall_, prefetches_, prefetch, [&](Size i, Size j, float* block) {
+        if (i == j) mirror_quarter(block, kSide);
+        std::copy_n(block, kBlock, out + grid.at(i, j));
+        epilogue({grid.at(i, j), kSide, kSide, kSide, i == j});
+      });
+    });
+  }
+
+  // Slot 0, from float32 blocks.
+  void load(const Grid& grid, const float* q) const {
+    for_lower_patches(1, [&](const Sums& sums) {
+      sums.for_blocks(
+          [&](Size i, Size j, float* block) { std::copy_n(q + grid.at(i, j), kBlock, block); });
+      sums.store(small_[0], [](Size) { return 0.0f; });
     });
   }
 
@@ -211,33 +236,48 @@ class Quantized final : public Operands {
   float scale_ = 1;  // what the float32 X has yet to be multiplied by
 };
 
-// Calls use(operands, their longest stretch).
-template <int kSide, class Use>
-void with_operands(float* x, Shape shape, const Use& use) {
-  const int stretch = choose_stretch(
-      shape, kLongestStretch, [&](int k) { return Quantized<kSide>(nullptr, shape, k).used(); });
-  Quantized<kSide> operands(x, shape, stretch);
-  use(operands, stretch);
+template <class Use>
+auto with_operands(float* x, Shape shape, int stretch, const Use& use) {
+  return current_isa() >= Isa::kAvx512 ? use(Quantized<32>(x, shape, stretch))
+                                       : use(Quantized<16>(x, shape, stretch));
 }
 
-template <class Use>
-void with_operands(float* x, Shape shape, const Use& use) {
-  current_isa() >= Isa::kAvx512 ? with_operands<32>(x, shape, use)
-                                : with_operands<16>(x, shape, use);
+Size floats_for(Shape shape, int stretch) {
+  return with_operands(nullptr, shape, stretch, [](auto&& operands) { return operands.used(); });
+}
+
+int stretch_for(Shape shape) {
+  return choose_stretch(shape, kLongestStretch, [&](int k) { return floats_for(shape, k); });
 }
 
 }  // namespace
 
-Size int16_workspace(Shape shape) {
-  Size floats = 0;
-  with_operands(nullptr, shape, [&](auto& operands, int) { floats = operands.used(); });
-  return floats;
-}
+Size int16_workspace(Shape shape) { return floats_for(shape, stretch_for(shape)); }
 
 float* iterate_in_int16(float* x, Shape shape, float scale, const std::vector<Step>& steps) {
-  with_operands(x, shape, [&](auto& operands, int stretch) {
+  const int stretch = stretch_for(shape);
+  with_operands(x, shape, stretch, [&](auto&& operands) {
     operands.pack(scale);
     take_steps(operands, steps, stretch);
+  });
+  return x;
+}
+
+Size int16_rational_workspace(Shape shape) {
+  return floats_for(shape, 0) + 3 * PanelProducts(shape).small();
+}
+
+float* rational_in_int16(float* x, Shape shape, float scale, const Rational& map) {
+  const PanelProducts products(shape);
+  with_operands(x, shape, 0, [&](auto&& operands) {
+    const auto gram = [&](float* out, const Epilogue& epilogue) {
+      operands.gram(products.square(), out, epilogue);
+    };
+    float* q = x + operands.used();
+    operands.pack(scale);
+    rational_multiplier(products, map, gram, q, q + products.small());
+    operands.load(products.square(), q);
+    operands.transform(true);
   });
   return x;
 }

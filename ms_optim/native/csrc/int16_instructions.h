@@ -25,12 +25,6 @@ MSO_AVX512 void add_pairs_vnni(Words& sums, const Words& a, const Words& b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
 
-template <class Words>
-MSO_AVX512 void add_pairs_avx512(Words& sums, const Words& a, const Words& b) {
-  Words products;
-  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
-}
-
 }  // namespace mso
 
 #endif

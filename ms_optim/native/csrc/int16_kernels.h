@@ -34,16 +34,6 @@ struct Lanes {
 };
 
 // Vectors pass by reference, so that these can be called from code of any instruction set.
-struct PortablePairs : Lanes<8> {
-  static void broadcast(Words& to, std::int32_t word) { to = Words{} + word; }
-  static void add_pairs(Words& sums, const Words& a, const Words& b) {
-    for (int j = 0; j < kLanes; ++j) {  // unsigned, since the integers of a NaN are arbitrary
-      sums[j] = std::uint32_t(sums[j]) + first_of(a[j]) * first_of(b[j]) +
-                second_of(a[j]) * second_of(b[j]);
-    }
-  }
-};
-
 #ifdef MSO_X86
 template <bool kVnni>
 struct Avx2Pairs : Lanes<8> {
@@ -55,11 +45,10 @@ struct Avx2Pairs : Lanes<8> {
   }
 };
 
-template <bool kVnni>
 struct Avx512Pairs : Lanes<16> {
   MSO_AVX512 static void broadcast(Words& to, std::int32_t word) { to = Words{} + word; }
   MSO_AVX512 static void add_pairs(Words& sums, const Words& a, const Words& b) {
-    kVnni ? add_pairs_vnni(sums, a, b) : add_pairs_avx512(sums, a, b);
+    add_pairs_vnni(sums, a, b);
   }
 };
 #endif
@@ -107,15 +96,14 @@ void multiply_panels(const PanelPair& panels) {
   });
 }
 
+// It needs AVX2, or AVX-512 with VNNI.
 inline void multiply_panels(const PanelPair& panels) {
 #ifdef MSO_X86
   const Isa isa = current_isa();
-  if (isa >= Isa::kAvx512Vnni) return with_avx512([&] { multiply_panels<Avx512Pairs<1>>(panels); });
-  if (isa == Isa::kAvx512) return with_avx512([&] { multiply_panels<Avx512Pairs<0>>(panels); });
+  if (isa >= Isa::kAvx512Vnni) return with_avx512([&] { multiply_panels<Avx512Pairs>(panels); });
   if (isa == Isa::kAvxVnni) return with_avx2([&] { multiply_panels<Avx2Pairs<1>>(panels); });
-  if (isa == Isa::kAvx2) return with_avx2([&] { multiply_panels<Avx2Pairs<0>>(panels); });
+  with_avx2([&] { multiply_panels<Avx2Pairs<0>>(panels); });
 #endif
-  multiply_panels<PortablePairs>(panels);
 }
 
 }  // namespace mso

@@ -27,6 +27,13 @@ struct Part {
   bool on_diagonal;  // of a small matrix; it is then a square
 };
 
+// One of `count` nearly equal segments of a range.
+struct Segment {
+  Size index = 0, count = 1;
+
+  Range of(Size total) const { return {total * index / count, total * (index + 1) / count}; }
+};
+
 // Called on each part of a result while it is still in the cache.
 using Epilogue = std::function<void(Part)>;
 
@@ -47,14 +54,18 @@ class Products {
   // Calls `visit` on parts that cover a small matrix.
   virtual void for_parts(const Epilogue& visit) const = 0;
 
-  // out = scale · X · Xᵀ
-  virtual void gram(const float* x, float scale, float* out, const Epilogue& epilogue) const = 0;
+  // out = scale · X · Xᵀ, summed over one segment of X's longer side
+  virtual void gram(const float* x, Segment segment, float scale, float* out,
+                    const Epilogue& epilogue) const = 0;
   // out = A · B, for two that commute
   virtual void symmetric(const float* a, const float* b, float* out,
                          const Epilogue& epilogue) const = 0;
   // out = scale · Q · X
   virtual void transform(const float* q, const float* x, float scale, float* out,
                          const Epilogue& epilogue) const = 0;
+  // A <- -A⁻¹, where no eigenvalue of A is below 1. It reads only what an epilogue gets to see.
+  // `spare` is a small matrix too.
+  virtual void invert(float* a, float* spare) const = 0;
 };
 
 // In multiplications. Below it, waking another thread costs more than it gives.

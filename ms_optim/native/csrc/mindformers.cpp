@@ -32,7 +32,7 @@ float* iterate_as_mindformers(float* x, Shape shape, const std::vector<Step>& st
 
   const BlasProducts products(shape);
   for (const Step step : steps) {
-    products.gram(x, 1, a, [&](Part part) { change_part(a, part, kRound); });
+    products.gram(x, {}, 1, a, [&](Part part) { change_part(a, part, kRound); });
     if (step.c == 0) {
       change_all(b, n * n, [=](float, Size i) { return round(step.b * a[i]); });
     } else {

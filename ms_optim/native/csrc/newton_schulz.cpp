@@ -15,13 +15,6 @@
 namespace mso {
 namespace {
 
-// Elsewhere, integer products are no quicker than the BLAS's float32, which is more accurate.
-#ifdef __x86_64__
-constexpr bool kHasInt16 = true;
-#else
-constexpr bool kHasInt16 = false;
-#endif
-
 enum class Path { kMindFormers, kTiles, kInt16, kPanels, kBlas };
 
 struct Choice {
@@ -29,8 +22,17 @@ struct Choice {
   Size floats;  // of workspace
 };
 
+// AVX-512 without VNNI takes two instructions for twice float32's products, on the same two ports.
+// A small matrix does not repay its quantising.
+bool int16_gains(Shape shape, bool rational) {
+  const Isa isa = current_isa();
+  if (isa == Isa::kGeneric || isa == Isa::kAvx512) return false;
+  if (rational && shape.longer() > kLongestSum) return false;
+  return true;
+}
+
 // A thin matrix would be mostly padding in our own kernels, so it goes to the BLAS.
-Choice choose(Shape shape, Precision precision) {
+Choice choose(Shape shape, Precision precision, bool rational) {
   const Size limit = kMostWorkspace * shape.size();
   if (precision == Precision::kMindFormers) {
     return {Path::kMindFormers, mindformers_workspace(shape)};
@@ -38,14 +40,21 @@ Choice choose(Shape shape, Precision precision) {
   if (precision == Precision::kBfloat16 && current_isa() >= Isa::kAvx512Bf16) {
     if (const Size floats = tile_workspace(shape); floats <= limit) return {Path::kTiles, floats};
   }
-  if (precision == Precision::kInt16 && kHasInt16) {
-    if (const Size floats = int16_workspace(shape); floats <= limit) return {Path::kInt16, floats};
+  if (precision == Precision::kInt16 && int16_gains(shape, rational)) {
+    const Size floats = rational ? int16_rational_workspace(shape) : int16_workspace(shape);
+    if (floats <= limit) return {Path::kInt16, floats};
   }
-  if (has_panels()) {
-    const Size floats = float32_workspace(PanelProducts(shape), shape);
-    if (floats <= limit) return {Path::kPanels, floats};
+  const auto on = [&](Path path, const Products& products) -> Choice {
+    return {path, rational ? rational_workspace(products) : float32_workspace(products, shape)};
+  };
+  if (const PanelProducts panels(shape); has_panels() && float32_workspace(panels, shape) <= limit) {
+    return on(Path::kPanels, panels);
   }
-  return {Path::kBlas, float32_workspace(BlasProducts(shape), shape)};
+  return on(Path::kBlas, BlasProducts(shape));
+}
+
+Choice choose(Shape shape, const Iteration& iteration) {
+  return choose(shape, iteration.precision, iteration.rational.has_value());
 }
 
 // The division by the norm rides on the first products, unless their squares could leave float32's
@@ -72,38 +81,60 @@ Size steps_before_int16(const Iteration& iteration) {
 }
 
 float* iterate(float* x, Shape shape, float scale, const std::vector<Step>& steps,
-               Precision precision) {
+               Precision precision, double growth) {
   const bool rounds = precision == Precision::kBfloat16;
-  switch (choose(shape, precision).path) {
+  switch (choose(shape, precision, false).path) {
     case Path::kTiles:
       return iterate_on_tiles(x, shape, scale, steps);
-    case Path::kInt16:
-      return iterate_in_int16(x, shape, scale, steps);
     case Path::kPanels:
-      return iterate_in_float32(PanelProducts(shape), x, shape, scale, steps, rounds);
+      return iterate_in_float32(PanelProducts(shape), x, shape, scale, steps, rounds, growth);
     default:
-      return iterate_in_float32(BlasProducts(shape), x, shape, scale, steps, rounds);
+      return iterate_in_float32(BlasProducts(shape), x, shape, scale, steps, rounds, growth);
+  }
+}
+
+float* map_rationally(float* x, Shape shape, float scale, const Iteration& iteration) {
+  switch (choose(shape, iteration).path) {
+    case Path::kInt16:
+      return rational_in_int16(x, shape, scale, *iteration.rational);
+    case Path::kPanels:
+      return rational_in_float32(PanelProducts(shape), x, shape, scale, *iteration.rational);
+    default:
+      return rational_in_float32(BlasProducts(shape), x, shape, scale, *iteration.rational);
   }
 }
 
 }  // namespace
 
+bool uses_int16(Shape shape, const Iteration& iteration) {
+  return choose(shape, iteration).path == Path::kInt16 &&
+         (iteration.rational || steps_before_int16(iteration) < Size(iteration.steps.size()));
+}
+
 float* reserve_matrix(Shape shape, const Iteration& iteration) {
-  const Size before = steps_before_int16(iteration) ? choose(shape, Precision::kFloat32).floats : 0;
-  return workspace().floats(std::max(before, choose(shape, iteration.precision).floats));
+  const Size before =
+      steps_before_int16(iteration) ? choose(shape, Precision::kFloat32, false).floats : 0;
+  return workspace().floats(std::max(before, choose(shape, iteration).floats));
 }
 
 float* orthogonalize(float* x, Shape shape, double norm, const Iteration& iteration) {
-  const auto& [precision, steps] = iteration;
+  const auto& [precision, steps, in_float32, rational] = iteration;
   if (precision == Precision::kMindFormers) return iterate_as_mindformers(x, shape, steps);
   if (norm == 0) return x;
   const float scale = bring_into_range(x, shape.size(), norm);
-  const auto rest = steps.begin() + steps_before_int16(iteration);
-  if (rest == steps.begin()) return iterate(x, shape, scale, steps, precision);
-  float* result = iterate(x, shape, scale, {steps.begin(), rest}, Precision::kFloat32);
-  if (rest == steps.end()) return result;
-  std::memmove(x, result, shape.size() * sizeof *x);
-  return iterate(x, shape, 1, {rest, steps.end()}, precision);
+  if (rational) return map_rationally(x, shape, scale, iteration);
+  const double whole = growth(steps);
+  if (precision != Precision::kInt16) return iterate(x, shape, scale, steps, precision, whole);
+  if (!uses_int16(shape, iteration)) {
+    return iterate(x, shape, scale, in_float32, Precision::kFloat32, whole);
+  }
+  const Size before = steps_before_int16(iteration);
+  if (before == 0) return iterate_in_int16(x, shape, scale, steps);
+  std::vector<Step> first(in_float32.begin(), in_float32.begin() + before);
+  first.back().restart = true;
+  std::memmove(x, iterate(x, shape, scale, first, Precision::kFloat32, whole),
+               shape.size() * sizeof *x);
+  return iterate_in_int16(x, shape, 1, {steps.begin() + before, steps.end()});
 }
 
 }  // namespace mso

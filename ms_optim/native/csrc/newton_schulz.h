@@ -1,9 +1,11 @@
-// The Newton-Schulz iteration on one matrix, in this thread's workspace.
+// Orthogonalising one matrix by either method, in this thread's workspace.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "gram_form.h"
+#include "rational.h"
 
 namespace mso {
 
@@ -12,7 +14,12 @@ MSO_SHARED_ENUM(Precision, kFloat32, kBfloat16, kMindFormers, kInt16);
 struct Iteration {
   Precision precision;
   std::vector<Step> steps;  // the last ends with a restart
+  std::vector<Step> in_float32;  // the same, as float32 restarts where it runs in int16's place
+  std::optional<Rational> rational;  // in place of any steps
 };
+
+// Whether any product for this shape is in int16.
+bool uses_int16(Shape shape, const Iteration& iteration);
 
 // Where the caller puts the row-major matrix, before it calls `orthogonalize`.
 float* reserve_matrix(Shape shape, const Iteration& iteration);

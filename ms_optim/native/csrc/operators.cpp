@@ -107,6 +107,16 @@ void orthogonalize_batches(const Arguments& arguments) {
   run_all(tasks);
 }
 
+void query_int16(const Arguments& arguments) {
+  const Iteration iteration = read_iteration(arguments);
+  const Tensor shape = arguments.of_type(1, Type::kInt32, "the shape is not int32");
+  const Tensor answer = arguments.of_type(2, Type::kInt32, "the answer is not int32");
+  require(shape.size == 2 && answer.size == 1, "it takes two sides, and gives one answer");
+  const auto* sides = static_cast<const std::int32_t*>(shape.data);
+  require(sides[0] > 0 && sides[1] > 0, "the shape is empty");
+  *static_cast<std::int32_t*>(answer.data) = uses_int16({sides[0], sides[1]}, iteration);
+}
+
 void global_norm(const Arguments& arguments) {
   const Tensor result =
       arguments.of_type(arguments.count - 1, Type::kFloat32, "the norm is not float32");

@@ -11,6 +11,9 @@ void step(const Arguments& arguments);
 // (iteration, n float32 batches of matrices) -> (n batches, orthogonalised)
 void orthogonalize_batches(const Arguments& arguments);
 
+// An iteration and a shape; then whether any of its products would be in int16.
+void query_int16(const Arguments& arguments);
+
 // (tensors...) -> (their float32 2-norm, and then each one's own if the result has room)
 void global_norm(const Arguments& arguments);
 

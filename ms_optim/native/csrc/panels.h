@@ -24,15 +24,20 @@ class PanelProducts final : public Products {
   void pack(float*& x, float*& spare) const override;
   void unpack(float*& x, float*& spare) const override;
   void for_parts(const Epilogue& visit) const override;
-  void gram(const float* x, float scale, float* out, const Epilogue& epilogue) const override;
+  void gram(const float* x, Segment segment, float scale, float* out, const Epilogue& epilogue) const override;
   void symmetric(const float* a, const float* b, float* out,
                  const Epilogue& epilogue) const override;
   void transform(const float* q, const float* x, float scale, float* out,
                  const Epilogue& epilogue) const override;
+  void invert(float* a, float* spare) const override;
+
+  // Where the blocks of a small matrix lie.
+  Grid square() const { return grid(n_); }
 
  private:
   Grid grid(Size rows) const;
-  void lower_half(const float* a, const float* b, Size depth, float scale, float* out,
+  void count_blocks(double products) const { count_work(products * 2 * side_ * side_ * side_); }
+  void lower_half(const float* a, const float* b, Size depth, Segment segment, float scale, float* out,
                   const Epilogue& epilogue) const;
   void for_blocks(const std::function<void(Size, Size, Shape)>& visit) const;
 

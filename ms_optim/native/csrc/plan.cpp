@@ -40,9 +40,22 @@ class Reader {
   }
 
   Iteration iteration() {
-    Iteration result{static_cast<Precision>(within(0, 3)), std::vector<Step>(count())};
-    for (Step& step : result.steps) step = {single(), single(), single(), flag()};
-    require(!result.steps.empty() && result.steps.back().restart, "the iteration does not end");
+    Iteration result{static_cast<Precision>(within(0, 3)), {}, {}, {}};
+    const Size steps = count();
+    if (steps == 0) {
+      require(result.precision == Precision::kFloat32 || result.precision == Precision::kInt16,
+              "the rational method has no such precision");
+      result.rational = {single(), single(), single(), single(), single(), single()};
+      return result;
+    }
+    for (Size index = 0; index < steps; ++index) {
+      const float a = single(), b = single(), c = single();
+      const Size bits = within(0, 3);
+      const bool restart = bits & 1, otherwise_in_float32 = bits & 2;
+      result.steps.push_back({a, b, c, restart});
+      result.in_float32.push_back({a, b, c, restart != otherwise_in_float32});
+    }
+    require(result.steps.back().restart && result.in_float32.back().restart, "the iteration does not end");
     return result;
   }
 

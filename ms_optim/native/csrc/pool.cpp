@@ -28,6 +28,7 @@ struct ThreadMemory {
 
 thread_local ThreadMemory* own_memory = nullptr;
 thread_local int depth = 0;
+thread_local const Job* outer = nullptr;
 
 class Pool {
  public:
@@ -92,7 +93,7 @@ class Pool {
   }
 
   void drain(Job& job) {
-    ++depth;
+    if (++depth == 1) outer = &job;
     try {
       for (Size index; (index = job.next++) < job.count;) job.task(index);
     } catch (...) {
@@ -173,6 +174,8 @@ Buffer& workspace() { return own_memory->workspace; }
 Buffer& scratch() { return own_memory->scratch; }
 
 int thread_count() { return threads; }
+
+int available_threads() { return depth > 0 && outer->next < outer->count ? 1 : threads; }
 
 void set_thread_count(int count) {
   require(count >= 1, "there must be at least one thread");

@@ -45,6 +45,8 @@ Buffer& workspace();  // this thread's, for the length of an outer task
 Buffer& scratch();    // this thread's, for the length of an inner task
 
 int thread_count();
+// Those that could help this one now: itself alone, while outer tasks are waiting for a thread.
+int available_threads();
 void set_thread_count(int count);
 Size largest_workspace();  // in bytes, of any one thread, with its scratch
 void release_workspaces();

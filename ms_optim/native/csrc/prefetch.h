@@ -14,20 +14,26 @@ void fetch_line(std::uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - kCacheLevel);
 }
 
+// The line may lie past the end of the array.
+template <int kCacheLevel = 1>
+void fetch_line(const float* array, Size index) {
+  fetch_line<kCacheLevel>(reinterpret_cast<std::uintptr_t>(array) + index * sizeof(float));
+}
+
 // Calls update(i) for each i below `count`, vectorised, and reads ahead in the arrays that it uses.
 template <class Update, class... Floats>
 void stream(Size count, const Update& update, const Floats*... arrays) {
-  constexpr Size kLine = 16, kBytesAhead = 768;
+  constexpr Size kLine = 16, kAhead = 192;
   Size first = 0;
   for (; first + kLine <= count; first += kLine) {
-    (fetch_line<2>(reinterpret_cast<std::uintptr_t>(arrays + first) + kBytesAhead), ...);
+    (fetch_line<2>(arrays, first + kAhead), ...);
 #pragma omp simd
     for (Size i = 0; i < kLine; ++i) update(first + i);
   }
   for (; first < count; ++first) update(first);
 }
 
-// For the matrix kernels, which call `advance` between blocks.
+// For the 16-bit kernels, which call `advance` between blocks.
 class Prefetcher {
  public:
   // Both count 32-bit words. What finds the queue full is left out.

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "cholesky.h"
 #include "pool.h"
 #include "transpose.h"
 
@@ -44,14 +45,14 @@ Size share_of(Size total, Size depth) {
 }
 
 void compute(std::vector<Patch>& patches, Size depth, float scale, Operand a, Operand b, float* out,
-             Size stride, const std::function<void(Patch)>& epilogue) {
+             Size stride, const std::function<void(Patch)>& epilogue, float kept = 0) {
   Size total = 0;
   for (Patch patch : patches) total += area(patch) * depth;
   count_work(2 * total);
   const auto one = [&](Size index) {
     const auto [rows, columns] = patches[index];
     gemm(rows.size(), columns.size(), depth, scale, a.from_row(rows.begin),
-         b.from_column(columns.begin), out + rows.begin * stride + columns.begin, stride);
+         b.from_column(columns.begin), out + rows.begin * stride + columns.begin, stride, kept);
     epilogue(patches[index]);
   };
   if (total <= kSmallestTask) {
@@ -79,7 +80,7 @@ void multiply(Shape shape, Size depth, float scale, Operand a, Operand b, float*
 }
 
 void multiply_symmetric(Size size, Size depth, float scale, Operand a, Operand b, float* out,
-                        const Epilogue& epilogue) {
+                        const Epilogue& epilogue, float kept = 0) {
   std::vector<Patch> patches;
   cut_triangle({0, size}, share_of(size * size / 2, depth), patches);
   compute(patches, depth, scale, a, b, out, size, [&](Patch patch) {
@@ -88,14 +89,15 @@ void multiply_symmetric(Size size, Size depth, float scale, Operand a, Operand b
     if (part.on_diagonal) return;
     transpose(out + part.offset, size, part.rows, part.columns,
               out + patch.columns.begin * size + patch.rows.begin, size);
-  });
+  }, kept);
 }
 
 }  // namespace
 
-void BlasProducts::gram(const float* x, float scale, float* out, const Epilogue& epilogue) const {
-  const Operand wide{x, shape_.columns, shape_.tall()};
-  multiply_symmetric(n_, shape_.longer(), scale, wide, wide.t(), out, epilogue);
+void BlasProducts::gram(const float* x, Segment segment, float scale, float* out, const Epilogue& epilogue) const {
+  const Range terms = segment.of(shape_.longer());
+  const Operand wide = Operand{x, shape_.columns, shape_.tall()}.from_column(terms.begin);
+  multiply_symmetric(n_, terms.size(), scale, wide, wide.t(), out, epilogue);
 }
 
 void BlasProducts::symmetric(const float* a, const float* b, float* out,
@@ -106,6 +108,23 @@ void BlasProducts::symmetric(const float* a, const float* b, float* out,
 void BlasProducts::general(const float* a, const float* b, float* out,
                            const Epilogue& epilogue) const {
   multiply({n_, n_}, n_, 1, {a, n_}, {b, n_}, out, epilogue);
+}
+
+// By the sweeps of cholesky.h. Each leaves both halves of A, so only the first needs a mirror.
+void BlasProducts::invert(float* a, float* v) const {
+  for (Size index = 0; index * kLargestPivot < n_; ++index) {
+    const Range pivot = nth_range(index, kLargestPivot, n_);
+    const Size size = pivot.size();
+    float w[kLargestPivot * kLargestPivot], *rows = a + pivot.begin * n_;
+    negated_inverse_factor(rows + pivot.begin, n_, size, w);
+    const Operand panel = index ? Operand{rows, n_} : Operand{a, n_, true};
+    gemm(size, n_, size, -1, {w, size}, panel, v, n_);
+    count_work(2 * size * size * n_);
+    copy_rows(w, size, size, size, v + pivot.begin, n_);
+    std::fill_n(rows, size * n_, 0.0f);
+    for (Size row = 0; row < n_; ++row) std::fill_n(a + row * n_ + pivot.begin, size, 0.0f);
+    multiply_symmetric(n_, size, -1, {v, n_, true}, {v, n_}, a, [](Part) {}, 1);
+  }
 }
 
 void BlasProducts::transform(const float* q, const float* x, float scale, float* out,

@@ -1,0 +1,54 @@
+"""The rational method in stock operators: one step as in Nakatsukasa's QDWH, and one quintic."""
+
+import mindspore as ms
+from mindspore import Tensor, mint, ops
+
+from .coefficients import RATIONAL_QUINTIC, RATIONAL_STEP
+from .iteration import Iteration
+
+_PRODUCT = ops.BatchMatMul()
+# Of one float32 sum. An error of 1/c in R could leave I + c·R without a Cholesky factor.
+_MOST_TERMS = 8192
+
+
+@ms.jit_class
+class Rational(Iteration):
+    """Orthogonalises each matrix of a float32 Tensor of shape (batch, rows, columns).
+
+    A singular value s becomes s₁ = s·(α + β/(1 + c·s²)), and then s₁·(q₀ + q₁·s₁² + q₂·s₁⁴).
+    With X wide and of norm 1, that is
+
+        R = X·Xᵀ,  H = (I + c·R)⁻¹
+        R₁ = (α·I + β·H)²·R = α²·R + (2αβ/c)·(I − H) + (β²/c)·(H − H²)
+        X ← (α·I + β·H)·(q₀·I + q₁·R₁ + q₂·R₁²)·X
+    """
+
+    def __init__(self) -> None:
+        super().__init__([RATIONAL_QUINTIC], "float32")
+        self.has_cholesky = ms.get_context("device_target") != "Ascend"
+
+    def iterate(self, x: Tensor, gram_form: bool) -> Tensor:
+        c, alpha, beta = RATIONAL_STEP
+        q0, q1, q2 = RATIONAL_QUINTIC
+        r = self.gram_by_halves(x)
+        identity = ops.eye(r.shape[1], dtype=ms.float32)
+        # Cholesky raises at a NaN, which must reach the result instead. It does so through X.
+        shifted = ops.select(ops.isfinite(r), r, ops.zeros_like(r)) * c + identity
+        if self.has_cholesky:  # `cholesky_inverse` takes no batch
+            h = ops.cholesky_solve(ops.broadcast_to(identity, r.shape), ops.cholesky(shifted))
+        else:
+            h = mint.linalg.inv(shifted)
+        r1 = r * alpha**2 + (identity - h) * (2 * alpha * beta / c)
+        r1 = r1 + (h - _PRODUCT(h, h)) * (beta**2 / c)
+        z = identity * q0 + r1 * q1 + _PRODUCT(r1, r1) * q2
+        q = z * alpha + _PRODUCT(h, z) * beta
+        return _PRODUCT(x, q) if x.shape[1] > x.shape[2] else _PRODUCT(q, x)
+
+    def gram_by_halves(self, x: Tensor) -> Tensor:
+        _, rows, columns = x.shape
+        half = max(rows, columns) // 2
+        if half < max(_MOST_TERMS // 2, min(rows, columns)):
+            return self.gram(x)
+        if rows > columns:
+            return self.gram_by_halves(x[:, :half]) + self.gram_by_halves(x[:, half:])
+        return self.gram_by_halves(x[:, :, :half]) + self.gram_by_halves(x[:, :, half:])
