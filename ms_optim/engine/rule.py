@@ -89,6 +89,10 @@ class MatrixRule(Rule):
         """Graph code: the new weight, from the scaled update. `decay` is lr × weight decay."""
         return p * (1 - decay) - lr * x
 
+    def remark(self, matrices: Sequence[tuple[int, int]]) -> str:
+        """What `summary()` adds about how a parameter's matrices, of these shapes, are run."""
+        return ""
+
     def piece_scales(self, matrices: Sequence[tuple[int, int]]) -> Sequence[float]:
         """The factor for each piece of one parameter."""
         return [self.scale(*matrix) for matrix in matrices]

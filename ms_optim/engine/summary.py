@@ -1,6 +1,7 @@
 """The plan as a table."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..tables import table
 from .plan import Entry
@@ -38,13 +39,21 @@ def summarize(
                 ", ".join(_shape(piece.shape) for piece in entry.pieces),
                 f"TP {layout.tp}, OP {layout.op}" if layout.sharded else "",
                 str(owners.get(entry.name, "")),
-                runs_on.get(entry.index, "another rank" if entry.rule else ""),
+                _runs_on(entry, runs_on),
                 rate,
                 decay if entry.decays or not entry.rule else "0",
                 entry.reason,
             )
         )
     return table(_HEADER, rows)
+
+
+def _runs_on(entry: Entry, runs_on: Mapping[int, str]) -> str:
+    if entry.index not in runs_on:
+        return "another rank" if entry.rule else ""
+    rule: Any = entry.rule
+    remark = entry.needs_matrices and rule.remark([piece.batch[1:] for piece in entry.pieces])
+    return runs_on[entry.index] + (f", {remark}" if remark else "")
 
 
 def _shape(shape: Sequence[int]) -> str:

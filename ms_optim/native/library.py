@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -86,6 +87,12 @@ class Library:
     def use_panels(self, allowed: bool) -> None:
         self._check(self._c.mso_use_panels(checks.flag("allowed", allowed)))
         self.panels = allowed
+
+    def uses_int16(self, iteration: tuple[Any, ...], matrix: tuple[int, int]) -> bool:
+        """Whether any product for a matrix of this shape is in int16, where that was asked for."""
+        shape, answer = np.array(matrix, np.int32), np.zeros(1, np.int32)
+        self.call_on_arrays("mso_uses_int16", words.encode(iteration), shape, answer)
+        return bool(answer[0])
 
     def workspace_bytes(self) -> int:
         """The most memory that one thread keeps between steps."""

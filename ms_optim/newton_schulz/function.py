@@ -9,7 +9,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from .. import checks
-from ..native import words
+from ..native import load, words
 from ..native.kernel import Kernel, choose_backend
 from ..tensors import cast
 from .coefficients import METHODS, RATIONAL_QUINTIC, Triple, resolve
@@ -101,6 +101,10 @@ class NewtonSchulz:
         if backend == "native":
             return cast(x.dtype, _kernel(x.shape)(self.plan, cast(ms.float32, x)))
         return cast(x.dtype, self.in_graph(cast(self.in_graph.dtype, x)))
+
+    def uses_int16(self, matrix: tuple[int, int], backend: str) -> bool:
+        """Float32 runs in its place unless this processor and this shape gain from it."""
+        return backend == "native" and load().uses_int16(self.fields, matrix)
 
 
 @ops.constexpr(reuse_result=False)

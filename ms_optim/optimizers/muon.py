@@ -79,6 +79,15 @@ class MuonRule(MatrixRule):
         last = self.piece_scale == "last"
         return super().piece_scales([matrices[-1]] * len(matrices) if last else matrices)
 
+    def remark(self, matrices: Sequence[tuple[int, int]]) -> str:
+        if self.newton_schulz.precision != "int16":
+            return ""
+        others = [m for m in matrices if not self.newton_schulz.uses_int16(m, self.backend)]
+        if len(others) == len(matrices):
+            return "float32 in place of int16"
+        shapes = " and ".join(f"{rows}x{columns}" for rows, columns in dict.fromkeys(others))
+        return shapes and f"float32 in place of int16 for {shapes}"
+
     @property
     def overrides_transform(self) -> bool:
         return type(self).transform is not MuonRule.transform

@@ -103,11 +103,6 @@ void add_pairs_avx_vnni(Words& sums, const Words& a, const Words& b) {
   add_pairs_vnni(sums, a, b);
 }
 
-template <class Words>
-void add_pairs_avx512(Words& sums, const Words& a, const Words& b) {
-  add_pairs_vnni(sums, a, b);
-}
-
 inline thread_local __m512i tile_rows[8][16];
 
 struct Tiles {};

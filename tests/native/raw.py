@@ -112,9 +112,15 @@ def check_large(library):
     """Several bands each way, shared among threads, with a cubic step and a quintic one."""
     x = np.random.default_rng(0).standard_normal((259, 515), np.float32)
     steps = [(1.5, -0.5, 0.0), (1.875, -1.25, 0.375)]
-    exact = oracle.orthogonalize(x, steps)
-    for precision, bound in ("float32", 1e-5), ("int16", 1e-4), ("bfloat16", 1e-2):
-        error = np.linalg.norm(orthogonalize(library, x, precision, steps) - exact)
+    for precision, name, bound in [
+        ("float32", steps, 1e-5),
+        ("int16", steps, 1e-4),
+        ("bfloat16", steps, 1e-2),
+        ("float32", "rational", 1e-5),
+        ("int16", "rational", 1e-3),
+    ]:
+        exact = exactly(x, name)
+        error = np.linalg.norm(orthogonalize(library, x, precision, name) - exact)
         assert error < bound * np.linalg.norm(exact), (library.instructions, precision)
 
 

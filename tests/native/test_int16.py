@@ -3,15 +3,15 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from ms_optim import native
+from ms_optim import Muon
 from ms_optim.accuracy import oracle
 from ms_optim.native import words
-from ms_optim.newton_schulz.coefficients import SETS
+from ms_optim.newton_schulz.coefficients import SETS, resolve
 from tests.native import raw
-from tests.support import error, normal, with_spectrum
+from tests.support import error, normal, parameters, with_spectrum
 
 # Those with an int16 kernel of their own.
-KERNELS = native.INSTRUCTIONS[: native.INSTRUCTIONS.index("avx512_vnni") + 1]
+KERNELS = "avx2", "avx_vnni", "avx512_vnni"
 ONE_STEP = [(1.5, -0.5, 0.0)]
 
 
@@ -37,7 +37,7 @@ def hard_inputs(shape):
         yield f"rank {rank}", with_spectrum(*shape, [1.0] * rank)
 
 
-@pytest.mark.parametrize("shape", [(96, 300), (270, 62), (128, 128)])
+@pytest.mark.parametrize("shape", [(100, 300), (270, 110), (128, 128)])
 def test_hard_inputs_stay_near_the_svd_at_every_scale(each_kernel, shape):
     for name, x in hard_inputs(shape):
         exact = oracle.orthogonalize(x)
@@ -60,7 +60,7 @@ def test_repeated_entries_which_round_alike_stay_within_five_percent(
     assert error(raw.orthogonalize(library, x, "int16", name), exact) < 5e-2
 
 
-@pytest.mark.parametrize("shape", [(96, 300), (270, 62), (128, 128)])
+@pytest.mark.parametrize("shape", [(100, 300), (270, 110), (128, 128)])
 @pytest.mark.parametrize("rank", [2, 3, 40])
 def test_a_long_iteration_does_not_blow_up_its_early_rounding(each_kernel, shape, rank):
     x = with_spectrum(*shape, [1.0] * rank)
@@ -71,16 +71,36 @@ def test_a_long_iteration_does_not_blow_up_its_early_rounding(each_kernel, shape
 
 @pytest.mark.parametrize("precision", ["float32", "int16"])
 @pytest.mark.parametrize("shape", [(266, 271), (512, 512)])
-def test_a_long_iteration_keeps_the_rank_of_repeated_rows(each_kernel, shape, precision, request):
-    if each_kernel.instructions == "generic":
-        request.applymarker(pytest.mark.xfail(reason="a BLAS sums each patch in its own order"))
+@pytest.mark.parametrize("steps", [resolve("deepseek_v4"), resolve("jordan", 8)], ids=["10", "8"])
+def test_a_long_iteration_keeps_the_rank_of_repeated_rows(each_kernel, shape, precision, steps):
     x = np.tile(normal(shape[1:]), (shape[0], 1))
-    exact = x * oracle.landing(1.0, "deepseek_v4") / np.linalg.norm(x.astype(float))
-    assert error(raw.orthogonalize(each_kernel, x, precision, "deepseek_v4"), exact) < 2e-2
+    exact = x * oracle.landing(1.0, steps) / np.linalg.norm(x.astype(float))
+    assert error(raw.orthogonalize(each_kernel, x, precision, steps), exact) < 2e-2
+
+
+@pytest.mark.parametrize("name", ["jordan", "deepseek_v4", "rational"])
+@pytest.mark.parametrize(
+    ("instructions", "shape"),
+    [("generic", (128, 384)), ("avx512", (128, 384)), ("avx2", (48, 384))],
+)
+def test_where_it_gains_nothing_it_has_the_bits_of_float32(library, instructions, shape, name):
+    if instructions not in library.supported:
+        pytest.skip(f"this processor lacks {instructions}")
+    library.use_instructions(instructions)
+    results = [raw.orthogonalize(library, normal(shape), p, name) for p in ("int16", "float32")]
+    np.testing.assert_array_equal(*results)
+
+
+def test_the_summary_says_where_float32_runs_in_its_place(each_kernel, backend):
+    params = parameters({"large": (128, 384), "small": (48, 384)})
+    large, small = Muon(params, precision="int16", backend=backend).summary().splitlines()[-2:]
+    assert "float32 in place of int16" in small
+    assert ("float32" in large) == (backend == "graph")
+    assert "float32" not in Muon(params, backend=backend).summary()
 
 
 def test_a_last_stretch_that_grows_too_much_for_int16_is_all_float32(library):
-    x, plans = normal((64, 192)), []
+    x, plans = normal((128, 192)), []
     for precision in ("int16", "float32"):
         plans.append(words.encode(words.iteration(precision, [(2000.0, -1.0, 0.5, True)])))
     results = np.empty((2, *x.shape), np.float32)
@@ -89,15 +109,15 @@ def test_a_last_stretch_that_grows_too_much_for_int16_is_all_float32(library):
     np.testing.assert_array_equal(*results)
 
 
-def test_it_rounds_and_has_under_half_the_error_of_pytorchs_muon(library):
+def test_it_rounds_and_has_under_half_the_error_of_pytorchs_muon(each_kernel):
     torch = pytest.importorskip("torch")
-    spectra = np.arange(1, 65) ** -1.0, [1.0] * 4
-    for x in (normal((64, 192)), *(with_spectrum(64, 192, values) for values in spectra)):
+    spectra = np.arange(1, 129) ** -1.0, [1.0] * 4
+    for x in (normal((128, 384)), *(with_spectrum(128, 384, values) for values in spectra)):
         weight = torch.zeros(x.shape)
         weight.grad = torch.tensor(x)
         torch.optim.Muon([weight], lr=1.0).step()
         exact = oracle.orthogonalize(x)
-        ours = error(raw.orthogonalize(library, x, "int16"), exact)
+        ours = error(raw.orthogonalize(each_kernel, x, "int16"), exact)
         assert 5e-5 < ours < error(-weight.numpy(), exact) / 2
 
 
@@ -114,7 +134,7 @@ def test_no_sum_overflows(each_kernel, length, ratio, exponent, tall):
     """Parallel rows make every sum as large as Cauchy–Schwarz allows, and equal entries all round
     the same way. The last row's squares underflow. An overflow would flip a sum's sign."""
     row = np.where(np.arange(512) < length, ratio ** np.arange(512.0), 0)
-    x = np.outer([1, -1] * 31 + [1e-22, 1e-22], row * 10.0**exponent).astype(np.float32)
+    x = np.outer([1, -1] * 63 + [1e-22, 1e-22], row * 10.0**exponent).astype(np.float32)
     x = x.T.copy() if tall else x
     result = np.empty_like(x)
     plan = words.encode(words.iteration("int16", [(*ONE_STEP[0], True)]))
@@ -122,7 +142,7 @@ def test_no_sum_overflows(each_kernel, length, ratio, exponent, tall):
     assert error(result, oracle.orthogonalize(x, ONE_STEP)) < 1e-3
 
 
-@given(st.integers(1, 420), st.integers(1, 420), st.sampled_from(KERNELS[1:]))
+@given(st.integers(1, 420), st.integers(1, 420), st.sampled_from(KERNELS))
 def test_any_shape_matches_the_svd_with_the_same_bits_on_any_threads(library, rows, columns, isa):
     library.use_instructions(isa if isa in library.supported else "generic")
     x, results = normal((rows, columns)), []
@@ -137,15 +157,15 @@ def test_any_shape_matches_the_svd_with_the_same_bits_on_any_threads(library, ro
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_spoils_the_whole_result(each_kernel, value):
-    x = normal((64, 192))
+    x = normal((128, 192))
     x[7, 7] = value
     assert np.isnan(raw.orthogonalize(each_kernel, x, "int16")).all()
 
 
 @pytest.mark.parametrize("precision", ["int16", "bfloat16", "mindformers"])
 def test_cubic5_keeps_the_sign_of_a_matrix_of_rank_one(library, precision):
-    for columns in range(64, 320, 16):
+    for columns in range(112, 368, 16):
         for value in (1.0, 1.3, 1.7):
-            x = np.full((64, columns), value, np.float32)
+            x = np.full((112, columns), value, np.float32)
             result = raw.orthogonalize(library, x, precision, "cubic5")
             assert 0.7 < result.sum() / np.sqrt(x.size) < 1.35, (columns, value)

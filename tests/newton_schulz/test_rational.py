@@ -114,7 +114,7 @@ def test_muon_takes_it_with_splits_and_normuon(backend, mode):
 
 
 def test_a_config_can_ask_for_it():
-    config = {"optimizer": {"type": "Muon", "params": {"method": "rational"}}}
+    config = {"optimizer": {"type": "Muon", "params": {"method": "rational", "lr": 0.02}}}
     assert from_config(Mlp(), config).optimizer.method == "rational"
 
 
@@ -124,6 +124,7 @@ def sharded_reference(weight, start):
     return rule
 
 
+@pytest.mark.slow
 def test_it_runs_sharded_on_the_simulated_cluster():
     weights = [WEIGHTS[0], WEIGHTS[2], WEIGHTS[3]]
     optimizer = partial(muon, method="rational", neuron_beta=0.9, cautious_decay=True)

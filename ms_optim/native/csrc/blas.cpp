@@ -20,9 +20,9 @@ void gemm(Size rows, Size columns, Size depth, float scale, Operand a, Operand b
           Size stride, float kept) {
   require(function, "no BLAS has been loaded");
   if (library == Blas::kOpenBlas) {
-    reinterpret_cast<Cblas*>(function)(kRowMajor, a.transposed ? kTransposed : kPlain,
-                                       b.transposed ? kTransposed : kPlain, rows, columns, depth,
-                                       scale, a.data, a.stride, b.data, b.stride, kept, out, stride);
+    reinterpret_cast<Cblas*>(function)(
+        kRowMajor, a.transposed ? kTransposed : kPlain, b.transposed ? kTransposed : kPlain, rows,
+        columns, depth, scale, a.data, a.stride, b.data, b.stride, kept, out, stride);
   } else if (reinterpret_cast<OneDnn*>(function)(a.transposed ? 'T' : 'N', b.transposed ? 'T' : 'N',
                                                  rows, columns, depth, scale, a.data, a.stride,
                                                  b.data, b.stride, kept, out, stride)) {

@@ -1,4 +1,5 @@
-// Orthogonalising on 16-bit integer products, which x86 processors do at up to twice float32's rate.
+// Orthogonalising on 16-bit integer products, which x86 processors do at up to twice float32's
+// rate.
 //
 // The summed index is cut into bands, and each band of a factor's row or column has a scale of its
 // own. X itself stays in float32, and so do the small matrices' diagonals: rounding then cannot

@@ -28,7 +28,7 @@ bool int16_gains(Shape shape, bool rational) {
   const Isa isa = current_isa();
   if (isa == Isa::kGeneric || isa == Isa::kAvx512) return false;
   if (rational && shape.longer() > kLongestSum) return false;
-  return true;
+  return shape.shorter() > (isa > Isa::kAvx512 ? 96 : 80);
 }
 
 // A thin matrix would be mostly padding in our own kernels, so it goes to the BLAS.
@@ -47,7 +47,8 @@ Choice choose(Shape shape, Precision precision, bool rational) {
   const auto on = [&](Path path, const Products& products) -> Choice {
     return {path, rational ? rational_workspace(products) : float32_workspace(products, shape)};
   };
-  if (const PanelProducts panels(shape); has_panels() && float32_workspace(panels, shape) <= limit) {
+  if (const PanelProducts panels(shape);
+      has_panels() && float32_workspace(panels, shape) <= limit) {
     return on(Path::kPanels, panels);
   }
   return on(Path::kBlas, BlasProducts(shape));

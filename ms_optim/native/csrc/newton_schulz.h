@@ -13,8 +13,8 @@ MSO_SHARED_ENUM(Precision, kFloat32, kBfloat16, kMindFormers, kInt16);
 
 struct Iteration {
   Precision precision;
-  std::vector<Step> steps;  // the last ends with a restart
-  std::vector<Step> in_float32;  // the same, as float32 restarts where it runs in int16's place
+  std::vector<Step> steps;           // the last ends with a restart
+  std::vector<Step> in_float32;      // the same, as float32 restarts where it runs in int16's place
   std::optional<Rational> rational;  // in place of any steps
 };
 

@@ -48,7 +48,8 @@ class BandSweep {
       float* out = a(i, j);
       ahead.first(out);
       multiply_transposed_strips(
-          {v(top, i), v(top, j), band_.end - top, grid_.block, -1, earlier(cleared), out}, false, ahead);
+          {v(top, i), v(top, j), band_.end - top, grid_.block, -1, earlier(cleared), out}, false,
+          ahead);
       if (band_.end == grid_.rows && i != j) transpose(out, side_, side_, side_, a(j, i), side_);
     };
     for_patches({grid_, side_, band_.size(), 1, true}, needs, multiply);
@@ -80,8 +81,8 @@ class BandSweep {
     Lookahead ahead(grid_.block);
     if (r + 1 < band_.end) ahead.first(a(std::max(r + 1, j), std::min(r + 1, j)));
     if (const Size top = cleared ? j : band_.begin; top < r) {
-      multiply_transposed_strips({v(top, r), v(top, j), r - top, grid_.block, -1, earlier(cleared), block},
-                                 false, ahead);
+      multiply_transposed_strips(
+          {v(top, r), v(top, j), r - top, grid_.block, -1, earlier(cleared), block}, false, ahead);
     }
     if (j == r) return negated_inverse_factor(block, side_, side_, v(r, r));
     multiply_strips({v(r, r), block, 1, 0, -1, Earlier::kDropped, v(r, j)}, ahead);

@@ -82,7 +82,8 @@ void PanelProducts::for_parts(const Epilogue& visit) const {
   });
 }
 
-void PanelProducts::gram(const float* x, Segment segment, float scale, float* out, const Epilogue& epilogue) const {
+void PanelProducts::gram(const float* x, Segment segment, float scale, float* out,
+                         const Epilogue& epilogue) const {
   lower_half(x, x, m_, segment, scale, out, epilogue);
 }
 
@@ -92,8 +93,8 @@ void PanelProducts::symmetric(const float* a, const float* b, float* out,
 }
 
 // out = scale · Aᵀ · B, where both have `depth` rows of blocks.
-void PanelProducts::lower_half(const float* a, const float* b, Size depth, Segment segment, float scale, float* out,
-                               const Epilogue& epilogue) const {
+void PanelProducts::lower_half(const float* a, const float* b, Size depth, Segment segment,
+                               float scale, float* out, const Epilogue& epilogue) const {
   const Grid factors = grid(depth), result = grid(n_);
   const Range bands = segment.of(factors.bands());
   const auto band = [&](Size pass) { return factors.band(bands.begin + pass); };

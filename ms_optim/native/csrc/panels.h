@@ -24,7 +24,8 @@ class PanelProducts final : public Products {
   void pack(float*& x, float*& spare) const override;
   void unpack(float*& x, float*& spare) const override;
   void for_parts(const Epilogue& visit) const override;
-  void gram(const float* x, Segment segment, float scale, float* out, const Epilogue& epilogue) const override;
+  void gram(const float* x, Segment segment, float scale, float* out,
+            const Epilogue& epilogue) const override;
   void symmetric(const float* a, const float* b, float* out,
                  const Epilogue& epilogue) const override;
   void transform(const float* q, const float* x, float scale, float* out,
@@ -37,8 +38,8 @@ class PanelProducts final : public Products {
  private:
   Grid grid(Size rows) const;
   void count_blocks(double products) const { count_work(products * 2 * side_ * side_ * side_); }
-  void lower_half(const float* a, const float* b, Size depth, Segment segment, float scale, float* out,
-                  const Epilogue& epilogue) const;
+  void lower_half(const float* a, const float* b, Size depth, Segment segment, float scale,
+                  float* out, const Epilogue& epilogue) const;
   void for_blocks(const std::function<void(Size, Size, Shape)>& visit) const;
 
   Shape shape_;

@@ -55,7 +55,8 @@ class Reader {
       result.steps.push_back({a, b, c, restart});
       result.in_float32.push_back({a, b, c, restart != otherwise_in_float32});
     }
-    require(result.steps.back().restart && result.in_float32.back().restart, "the iteration does not end");
+    require(result.steps.back().restart && result.in_float32.back().restart,
+            "the iteration does not end");
     return result;
   }
 

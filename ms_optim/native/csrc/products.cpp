@@ -83,18 +83,22 @@ void multiply_symmetric(Size size, Size depth, float scale, Operand a, Operand b
                         const Epilogue& epilogue, float kept = 0) {
   std::vector<Patch> patches;
   cut_triangle({0, size}, share_of(size * size / 2, depth), patches);
-  compute(patches, depth, scale, a, b, out, size, [&](Patch patch) {
-    const Part part = part_of(patch, size, true);
-    epilogue(part);
-    if (part.on_diagonal) return;
-    transpose(out + part.offset, size, part.rows, part.columns,
-              out + patch.columns.begin * size + patch.rows.begin, size);
-  }, kept);
+  compute(
+      patches, depth, scale, a, b, out, size,
+      [&](Patch patch) {
+        const Part part = part_of(patch, size, true);
+        epilogue(part);
+        if (part.on_diagonal) return;
+        transpose(out + part.offset, size, part.rows, part.columns,
+                  out + patch.columns.begin * size + patch.rows.begin, size);
+      },
+      kept);
 }
 
 }  // namespace
 
-void BlasProducts::gram(const float* x, Segment segment, float scale, float* out, const Epilogue& epilogue) const {
+void BlasProducts::gram(const float* x, Segment segment, float scale, float* out,
+                        const Epilogue& epilogue) const {
   const Range terms = segment.of(shape_.longer());
   const Operand wide = Operand{x, shape_.columns, shape_.tall()}.from_column(terms.begin);
   multiply_symmetric(n_, terms.size(), scale, wide, wide.t(), out, epilogue);

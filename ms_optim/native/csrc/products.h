@@ -17,7 +17,8 @@ class BlasProducts final : public Products {
   void pack(float*&, float*&) const override {}
   void unpack(float*&, float*&) const override {}
   void for_parts(const Epilogue& visit) const override { visit({0, n_, n_, n_, true}); }
-  void gram(const float* x, Segment segment, float scale, float* out, const Epilogue& epilogue) const override;
+  void gram(const float* x, Segment segment, float scale, float* out,
+            const Epilogue& epilogue) const override;
   void symmetric(const float* a, const float* b, float* out,
                  const Epilogue& epilogue) const override;
   void transform(const float* q, const float* x, float scale, float* out,

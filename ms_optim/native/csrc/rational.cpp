@@ -44,7 +44,8 @@ Size rational_workspace(const Products& products) {
   return products.large() + products.small() + std::max(products.large(), 2 * products.small());
 }
 
-float* rational_in_float32(const Products& products, float* x, Shape shape, float scale, const Rational& map) {
+float* rational_in_float32(const Products& products, float* x, Shape shape, float scale,
+                           const Rational& map) {
   const Size large = products.large(), small = products.small();
   float* next = x + rational_workspace(products) - large;
   products.pack(x, next);

@@ -24,6 +24,7 @@ void rational_multiplier(const Products& products, const Rational& map, const Gr
 Size rational_workspace(const Products& products);
 
 // Orthogonalises scale · x, and returns where in the workspace the result lies.
-float* rational_in_float32(const Products& products, float* x, Shape shape, float scale, const Rational& map);
+float* rational_in_float32(const Products& products, float* x, Shape shape, float scale,
+                           const Rational& map);
 
 }  // namespace mso

@@ -31,7 +31,8 @@ struct Avx512 {
   }
 };
 
-// The right strip stays in the level-1 cache. The left one comes from level 2, just ahead of its use.
+// The right strip stays in the level-1 cache. The left one comes from level 2, just ahead of its
+// use.
 template <class Set, bool kTransposed, int kTop, int kRows, int kVectors>
 void multiply_rows(const Strips& strips, Lookahead& ahead) {
   constexpr int kSide = 2 * Set::kLanes, kUnrolled = 4, kLine = 16;
