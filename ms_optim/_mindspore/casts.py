@@ -1,57 +1,66 @@
-"""`Cell.to_float` and a forward hook, for the length of a block. Neither has a public undo."""
+"""`Cell.to_float`, which has no public undo, and casts of outputs, for the length of a block."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 from mindspore import nn
 
-from . import lookup, warn_of_missing
+from . import lookup
+from .attributes import setting
 
-_HOOK = -1  # MindSpore numbers the user's hooks from 0
 _WITHOUT = "amp computes in float32"
 
 
+def is_jitted(cell: nn.Cell) -> bool:
+    """Whether `ms.jit` compiles its `construct`, also in PyNative."""
+    return hasattr(cell.construct, "__wrapped_by_jit__")
+
+
 class Casts:
-    """Inside `applied()`, cells cast their inputs and parameters, and others have a hook.
+    """Inside `applied()`, cells cast their inputs and parameters, and some their outputs.
 
     Args:
-        flags: Cells, each with "fp16", "bf16" or "fp32". Their children are not included.
-        hooked: Cells whose output goes through `hook(cell, inputs, output)`.
+        flags: Cells, each with "fp16", "bf16" or "fp32", or None for no casts. Their children are
+            not included.
+        outputs: Cells, each with the function that its output goes through.
     """
 
     def __init__(
         self,
-        flags: Sequence[tuple[nn.Cell, str]],
-        hooked: Sequence[nn.Cell],
-        hook: Callable[..., Any],
+        flags: Sequence[tuple[nn.Cell, str | None]],
+        outputs: Sequence[tuple[nn.Cell, Callable[[Any], Any]]],
     ) -> None:
         self._kinds = lookup("mindspore._c_expression:MixedPrecisionType", without=_WITHOUT)
         self._set = lookup(
             "mindspore._c_expression:Cell_.set_mixed_precision_type", without=_WITHOUT
         )
-        has_hooks = all(hasattr(cell, "_forward_hook") for cell in hooked)
-        if not has_hooks:
-            warn_of_missing("Cell._forward_hook", _WITHOUT)
-        works = has_hooks and self._kinds is not None and self._set is not None
-        self._flags, self._hooked = (flags, hooked) if works else ((), ())
-        self._hook = hook
+        works = self._kinds is not None and self._set is not None
+        self._flags = [(cell, flag) for cell, flag in flags if flag and works]
+        self._outputs = outputs if works else ()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        try:
+        with ExitStack() as undo:
             for cell, flag in self._flags:
+                undo.callback(self._unflag, cell, flag)
                 cell.get_flags()[flag] = True
                 kind = vars(cell)["mixed_precision_type"] = getattr(self._kinds, flag.upper())
                 self._set(cell, kind)
-            for cell in self._hooked:
-                # register_forward_hook would make every graph of the process compile again.
-                cell._forward_hook[_HOOK] = self._hook
+            # Not by a forward hook, which a graph leaves out for the Cells in a container.
+            for cell, cast in self._outputs:
+                if "amp_cast" not in vars(cell):  # blocks may be nested
+                    values = {"amp_construct": cell.construct, "amp_cast": cast}
+                    method = MethodType(_then_cast, cell)
+                    undo.enter_context(setting(cell, construct=method, **values))
             yield
-        finally:
-            for cell, flag in self._flags:
-                cell.get_flags().pop(flag, None)
-                vars(cell)["mixed_precision_type"] = None
-                self._set(cell, self._kinds.NOTSET)
-            for cell in self._hooked:
-                cell._forward_hook.pop(_HOOK, None)
+
+    def _unflag(self, cell: nn.Cell, flag: str) -> None:
+        cell.get_flags().pop(flag, None)
+        vars(cell)["mixed_precision_type"] = None
+        self._set(cell, self._kinds.NOTSET)
+
+
+def _then_cast(self: nn.Cell, *inputs: Any, **named: Any) -> Any:
+    return self.amp_cast(self.amp_construct(*inputs, **named))

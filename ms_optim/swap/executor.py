@@ -14,6 +14,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
+from .._mindspore.attributes import setting
 from .._mindspore.scopes import RECOMPUTE, in_scope, recomputed_scope
 from ..native.kernel import Kernel
 from ..offload.scratch import ScratchFile
@@ -60,7 +61,7 @@ class Executor(nn.Cell):
         """Apply the policy to the blocks, and undo it afterwards."""
         with ExitStack() as undo:
             for cell, values in self._changes:
-                undo.enter_context(_setting(cell, **values))
+                undo.enter_context(setting(cell, **values))
             yield
 
 
@@ -79,19 +80,6 @@ def _through(cell: nn.Cell, detour: nn.Cell) -> dict[str, Any]:
 
 def _detoured(self: nn.Cell, *inputs: Any, **named: Any) -> Any:
     return self.swap_detour(*inputs, **named)
-
-
-@contextmanager
-def _setting(cell: nn.Cell, **values: Any) -> Iterator[None]:
-    own = vars(cell)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del own[name]
-        own.update(before)
 
 
 class _Scoped(nn.Cell):

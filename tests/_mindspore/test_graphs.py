@@ -54,12 +54,12 @@ def test_a_dropped_step_lets_go_of_its_optimizer_and_has_no_other_compiled_again
 def test_casts_last_for_their_block_and_are_lost_with_a_warning(monkeypatch):
     ms.set_context(mode=ms.PYNATIVE_MODE)
     layer, x = nn.Dense(2, 2), Tensor(np.ones((1, 2), np.float32))
-    with casts.Casts([(layer, "fp16")], [layer], lambda *args: (args[-1],) * 2).applied():
+    with casts.Casts([(layer, "fp16")], [(layer, lambda y: (y, y))]).applied():
         assert [y.dtype for y in layer(x)] == [ms.float16] * 2
     assert layer(x).dtype == ms.float32
     monkeypatch.delattr("mindspore._c_expression.MixedPrecisionType")
     with pytest.warns(UserWarning, match="amp computes in float32"):
-        lost = casts.Casts([(layer, "fp16")], [], print)
+        lost = casts.Casts([(layer, "fp16")], [])
     with lost.applied():
         assert layer(x).dtype == ms.float32
 
