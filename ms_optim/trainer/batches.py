@@ -1,14 +1,21 @@
 """Items as batches, and a batch as a model's arguments."""
 
 import inspect
+import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from mindspore import Tensor, nn
 
 from .. import checks
+from ..parallel.agreement import together
+from . import random_state
+
+Position = dict[str, Any]
+_END = object()
 
 
 class Batcher:
@@ -17,6 +24,7 @@ class Batcher:
     Args:
         batch_size: Items to make a batch of. With None, the items are batches already.
         collate_fn: From a list of items to a batch. By default, each field is stacked.
+        even: Leave out the last few items, so that all ranks take the same number of steps.
 
     Attributes:
         length: The batches of an epoch, or None if that is not known beforehand.
@@ -27,16 +35,23 @@ class Batcher:
     once = False
 
     def __init__(
-        self, model: nn.Cell, batch_size: int | None, collate_fn: Callable[[list], Any] | None
+        self,
+        model: nn.Cell,
+        batch_size: int | None,
+        collate_fn: Callable[[list], Any] | None,
+        even: bool,
     ) -> None:
         self.batch_size = None if batch_size is None else checks.integer("batch_size", batch_size)
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(f"collate_fn must be a function of a list of items, not {collate_fn!r}")
         if collate_fn is not None and batch_size is None:
             raise ValueError("collate_fn needs batch_size, the number of items that it gets")
-        self.collate_fn = collate_fn
+        self.collate_fn, self.even = collate_fn, even
         self.signature, self._model_name = inspect.signature(model.construct), type(model).__name__
-        self._checked = False
+        self._checked = self._warned = False
+        self._epoch = 0
+        self._random: random_state.State = {}  # as the epoch began
+        self._first: int | None = None  # the checksum of an item that every rank reads
 
     def __len__(self) -> int:
         if self.length is None:
@@ -47,17 +62,42 @@ class Batcher:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self.batches(0)
+        return self.batches(self._epoch)
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[Any]:
         """An epoch's batches, from the `start`th on."""
         raise NotImplementedError
 
-    def mark(self) -> Any:
-        """A JSON value by which `resume` can tell whether the data is the same, or None."""
+    def begin_epoch(self, epoch: int, start: int = 0) -> None:
+        """Settle the epoch's order, unless it goes on from a `start`. All ranks call this."""
+        self._epoch, self._random = epoch, random_state.get()
 
-    def resume(self, mark: Any) -> None:
-        """Expect the next epoch that begins in its middle to have the `mark` there."""
+    def in_step(self, epoch: int, start: int = 0) -> Iterator[Any]:
+        """`batches`, for all ranks at once. If `even`, they end where the first of them does."""
+        for count, batch in enumerate(chain(self.batches(epoch, start), [_END])):
+            ended = [batch is _END]
+            if self.even or not count:
+                ended = self._have_ended(batch is _END)
+            if batch is _END or (self.even and any(ended)):
+                if self.even and not all(ended):
+                    warnings.warn(
+                        f"rank {ended.index(True)} has run out of data after {start + count} "
+                        f"batch(es) of epoch {epoch}, so the other ranks leave out their rest",
+                        stacklevel=2,
+                    )
+                return
+            yield batch
+
+    def position(self, start: int) -> Position:
+        """What `resume` needs to go on after `start` batches of the present epoch, as JSON."""
+        raise NotImplementedError
+
+    def check_position(self, position: Position, checkpoint: str) -> None:
+        """Raise if an epoch that was saved in its middle cannot be finished."""
+
+    def resume(self, position: Position) -> None:
+        """Have the next epoch that begins in its middle go on from a saved position."""
+        raise NotImplementedError
 
     def check_resumable(self, checkpoint: str) -> None:
         """Raise if this data cannot go on from a place that a checkpoint names."""
@@ -86,6 +126,19 @@ class Batcher:
             ) from None
         self._checked = True
 
+    def _have_ended(self, ended: bool) -> list[bool]:
+        """On each rank. This also compares what they have read."""
+        ends, firsts = zip(*together(lambda: (ended, self._first), "the next batch"))
+        if len(set(firsts) - {None}) > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "the data set begins with another item on each rank. Each takes every n-th item, "
+                "so some are repeated and others missed unless all have the same items in the "
+                "same order; random augmentation alone does no harm",
+                stacklevel=3,
+            )
+        return list(ends)
+
 
 def arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A batch as the model's positional and keyword arguments."""
@@ -99,6 +152,16 @@ def size_of(batch: Any) -> int:
     positional, named = arguments(batch)
     shapes = (getattr(value, "shape", ()) for value in (*positional, *named.values()))
     return next((shape[0] for shape in shapes if shape), 1)
+
+
+def checksum(item: Any, start: int = 0) -> int:
+    """Of the numbers and the text in an item. Other objects have nothing stable to go by."""
+    if isinstance(item, Mapping | list | tuple):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            start = checksum(part, start)
+        return start
+    array = item.float().asnumpy() if isinstance(item, Tensor) else np.asarray(item)
+    return start if array.dtype.hasobject else zlib.crc32(array.tobytes(), start)
 
 
 def _stack(items: Sequence[Any]) -> Any:

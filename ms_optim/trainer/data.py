@@ -1,6 +1,7 @@
 """A data set as the same batches on every run, so that a run can resume at any of them."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -11,7 +12,10 @@ from mindspore import nn
 
 from .. import checks
 from .._mindspore.pipeline_seed import pipeline_seed
-from .batches import Batcher
+from ..parallel import world_size
+from ..parallel.agreement import together
+from . import random_state
+from .batches import Batcher, Position, checksum
 from .streams import Stream
 
 
@@ -39,7 +43,6 @@ class Loader(Batcher):
 
     Args:
         share: This rank's place among the data-parallel ranks, and their number.
-        even: Leave out the last few items, so that all ranks take the same number of steps.
     """
 
     def __init__(
@@ -55,7 +58,7 @@ class Loader(Batcher):
         seed: int = 0,
         collate_fn: Callable[[list], Any] | None = None,
     ) -> None:
-        super().__init__(model, batch_size, collate_fn)
+        super().__init__(model, batch_size, collate_fn, even)
         self.dataset, self._piped = dataset, isinstance(dataset, ds.Dataset)
         self.shuffle = checks.flag("shuffle", shuffle)
         self.seed = checks.integer("seed", seed, minimum=0)
@@ -64,7 +67,9 @@ class Loader(Batcher):
         self._size = dataset.get_dataset_size() if self._piped else len(dataset)
         if not self._size:
             raise ValueError("the data set is empty")
-        self._place, self._shares = (0, 1) if self._piped and dataset.is_sharded() else share
+        self._sharded = self._piped and dataset.is_sharded()
+        self._place, self._shares = (0, 1) if self._sharded else share
+        self._stride = self._shares * (self.batch_size or 1)
         usable = self._size - self._size % self._shares if even else self._size
         self._items = len(range(self._place, usable, self._shares))
         if checks.flag("drop_last", drop_last):
@@ -75,6 +80,7 @@ class Loader(Batcher):
                 "rank(s)"
             )
         self.length = math.ceil(self._items / (self.batch_size or 1))
+        self._order: dict[str, Any] | None = None  # of the epoch in progress
         self._by_name = True
         if self._piped and collate_fn is None:
             columns, taken = dataset.get_col_names(), self.signature.parameters
@@ -84,27 +90,103 @@ class Loader(Batcher):
                 self.check(self._row(dict.fromkeys(columns)))
         elif collate_fn is None:
             self.check(dataset[0])
+        if world_size() > 1:
+            self._match_other_ranks()
+
+    def begin_epoch(self, epoch: int, start: int = 0) -> None:
+        super().begin_epoch(epoch, start)
+        # Ranks are often seeded apart, for their dropout, but must deal out one order.
+        order = together(self._own_order, "the start of an epoch")[0]
+        self._order = self._order if start and self._order else order
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[Any]:
-        first = self._place + start * (self.batch_size or 1) * self._shares
-        own = first, self._place + self._items * self._shares, self._shares
+        order = self._order or self._own_order()
+        skipped, end = start * self._stride, self._items * self._shares
+        if skipped >= end:
+            return iter(())
         if self._piped:
-            items: Iterator[Any] = map(self._row, islice(self._rows(epoch), *own))
-        else:
-            order: Any = range(self._size)
-            if self.shuffle:
-                order = np.random.default_rng([self.seed, epoch]).permutation(self._size)
-            items = (self.dataset[int(index)] for index in order[slice(*own)])
-        return self.collated(items)
+            seed = np.random.default_rng([order["pipeline_seed"], order["seed"], epoch])
+            rows = self._rows(int(seed.integers(2**31)))
+            own = islice(self._after(skipped, rows), self._place, end - skipped, self._shares)
+            return self.collated(map(self._row, own))
+        indices: Any = range(self._size)
+        if order["shuffle"]:
+            indices = np.random.default_rng([order["seed"], epoch]).permutation(self._size)
+        indices = indices[skipped + self._place : end : self._shares]
+        return self.collated(self.dataset[int(index)] for index in indices)
 
-    def _rows(self, epoch: int) -> Iterator[dict[str, Any]]:
+    def position(self, start: int) -> Position:
+        return {"order": self._order, "size": self._size, "stride": self._stride}
+
+    def check_position(self, position: Position, checkpoint: str) -> None:
+        then = position.get("size", self._size), position.get("stride", self._stride)
+        if then != (self._size, self._stride):
+            raise ValueError(
+                f"{checkpoint} stopped inside an epoch of {then[0]} items, taken {then[1]} at a "
+                f"time, but there are now {self._size}, taken {self._stride} at a time"
+            )
+        if not position.get("order") and (self.shuffle or self._piped):
+            warnings.warn(
+                f"{checkpoint} does not record the order of the epoch that it stopped in; with "
+                "another shuffle or seed than it had, some items are repeated and others missed",
+                stacklevel=2,
+            )
+
+    def resume(self, position: Position) -> None:
+        self._order = position.get("order")
+
+    def _own_order(self) -> dict[str, Any]:
+        return {"shuffle": self.shuffle, "seed": self.seed, "pipeline_seed": ds.config.get_seed()}
+
+    def _match_other_ranks(self) -> None:
+        if not self._piped:
+            with random_state.replaying({}):
+                self._first = checksum(self.dataset[0])
+        sizes, lengths = zip(*together(lambda: (self._size, self.length), "counting its data"))
+        if self.even:
+            self.length = min(lengths)
+            self._items = min(self._items, min(lengths) * (self.batch_size or 1))
+        if len(set(sizes)) > 1 and (not self._sharded or (self.even and len(set(lengths)) > 1)):
+            message = f"the data set has {min(sizes)} items on one rank and {max(sizes)} on another"
+            if self.even:
+                message += f", so every rank ends an epoch after {self.length} batch(es)"
+            if not self._sharded:
+                message += "; each takes every n-th item, so give them all the whole data set"
+            warnings.warn(message, stacklevel=2)
+
+    def _rows(self, seed: int) -> Iterator[dict[str, Any]]:
+        _seed_shards(self.dataset, seed)
         # A pipeline draws its order from the global seed as its iterator is made.
-        random = np.random.default_rng([ds.config.get_seed(), self.seed, epoch])
-        with pipeline_seed(int(random.integers(2**31))):
-            yield from self.dataset.create_dict_iterator(num_epochs=1, output_numpy=True)
+        with pipeline_seed(seed):
+            rows = self.dataset.create_dict_iterator(num_epochs=1, output_numpy=True)
+            for count, row in enumerate(rows):
+                if not count and world_size() > 1 and not self._sharded:
+                    self._first = checksum(row)
+                yield row
+
+    def _after(self, skipped: int, rows: Iterator[Any]) -> Iterator[Any]:
+        if skipped:
+            present = random_state.get()
+            random_state.put(self._random)
+            next(islice(rows, skipped, skipped), None)
+            # A pipeline reads ahead, so a generator that it draws from was saved too far on.
+            drawn = [k for k, state in random_state.get().items() if state != self._random.get(k)]
+            random_state.put({k: state for k, state in present.items() if k not in drawn})
+        yield from rows
 
     def _row(self, row: dict[str, Any]) -> Any:
         if self._by_name:
             return row
         values = tuple(row[name] for name in self.dataset.get_col_names())
         return values[0] if len(values) == 1 and isinstance(values[0], Mapping) else values
+
+
+def _seed_shards(pipeline: ds.Dataset, seed: int) -> None:
+    """A sampler of shards has a seed of its own: its rank's, plus the times that it was read."""
+    sampler = getattr(pipeline, "sampler", None)
+    while sampler is not None:
+        if isinstance(sampler, ds.DistributedSampler):
+            sampler.seed = seed
+        sampler = getattr(sampler, "child_sampler", None)
+    for child in pipeline.children:
+        _seed_shards(child, seed)

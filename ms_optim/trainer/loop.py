@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,20 @@ from mindspore import Tensor, nn
 
 from .. import checks, files
 from ..parallel import data_parallel, rank
-from ..parallel.agreement import together
+from ..parallel.agreement import all_or_none, failing_together, in_collectives, meet, together
 from ..swap import SwapConfig, SwapManager
 from ..training import TrainStep, checkpoint
-from .batches import Batcher, arguments, size_of
+from . import random_state
+from .batches import Batcher, Position, arguments, size_of
 from .data import loader
+from .frozen import FrozenParts
 from .hook import STAGES, Hook, call, check_hook, priority
 from .hooks.checkpoints import CheckpointHook
 from .hooks.evaluation import EvaluationHook
 from .hooks.loggers import JsonLoggerHook, ProgressHook
 from .hooks.optimization import LrSchedulerHook, MixedPrecisionHook, OptimizerHook
 from .signals import Interruption
-from .validation import Means, mean_of
+from .validation import Means, from_rank_0, mean_of
 
 
 class Trainer:
@@ -50,10 +53,13 @@ class Trainer:
         inner_iter: The same within the epoch.
         train_outputs: What the model returned in the latest `train_step`, as a dict.
         val_outputs: The same for the latest validation batch.
-        metrics: The latest evaluation's means. A hook may add to them in `after_val_epoch`.
+        metrics: The latest evaluation's means. A hook may add to them in `after_val_epoch`;
+            then every rank takes those of rank 0.
+        resumed: Whether the run goes on from a checkpoint, or was asked to.
         should_stop: A hook sets it to end the run after this iteration.
     """
 
+    @all_or_none("building its trainer")
     def __init__(
         self,
         model: nn.Cell,
@@ -108,8 +114,10 @@ class Trainer:
         self.train_outputs: dict[Any, Any] = {}
         self.val_outputs: dict[Any, Any] = {}
         self.metrics: dict[str, float] = {}
-        self.should_stop = self._in_iteration = False
+        self.should_stop = self.resumed = self._in_iteration = False
+        self._epoch_random: random_state.State = {}  # as the present epoch began
         self._next = 0, 0, 0  # the epoch, inner_iter and iter at which a checkpoint would go on
+        self._frozen = FrozenParts(model)
         self._swap = swap_blocks, swap_config
         self._inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self.hooks: list[Hook] = []
@@ -198,11 +206,17 @@ class Trainer:
             self._in_iteration = True
         elif stage == "after_train_iter":
             self._in_iteration = False
+            self._frozen.check()
             self._next = self.epoch, self.inner_iter + 1, self.iter + 1
+        elif stage == "before_train_epoch" and not self.inner_iter:
+            self._epoch_random = random_state.get()
         elif stage == "after_train_epoch":
             self._next = self.epoch + 1, 0, self.iter
-        for hook in self.hooks:
-            call(hook, stage, self)
+        with self._draws_of(stage):
+            for hook in self.hooks:
+                call(hook, stage, self)
+            if stage == "before_train_epoch":
+                self.train_dataloader.begin_epoch(self.epoch, self.inner_iter)
         if stage in ("after_train_iter", "after_train_epoch"):
             self.epoch, self.inner_iter, self.iter = self._next
 
@@ -224,19 +238,9 @@ class Trainer:
             resume: True goes on from the latest checkpoint of `work_dir`, if there is one. A path
                 names a directory of checkpoints.
         """
-        exists = (self.checkpoint_dir / checkpoint.LATEST).exists()
-        if not isinstance(resume, bool) or (resume and exists):
-            directory = self.checkpoint_dir if isinstance(resume, bool) else resume
-            self.train_dataloader.check_resumable(repr(str(directory)))
-            self.load_checkpoint(directory)
-        elif exists and not self.iter:
-            warnings.warn(
-                f"{str(self.work_dir)!r} holds checkpoints, which this new run may replace; "
-                "fit(resume=True) goes on from them",
-                stacklevel=2,
-            )
-        self.step.set_epoch(self.epoch)
-        with Interruption() as interruption:
+        with failing_together():
+            self._start(resume)
+        with Interruption() as interruption, all_or_none("the run"):
             self.invoke_hook("before_run")
             while self._has_an_epoch_left() and not self._must_stop(interruption):
                 self._train_epoch(interruption)
@@ -244,37 +248,43 @@ class Trainer:
         if interruption.number:
             interruption.exit()
 
+    @all_or_none("an evaluation")
     def evaluate(self) -> dict[str, float]:
         """Run the evaluation data set in float32, and return `metrics`."""
         means = Means(self.step.objective.weight_key)
-        self.require_eval_dataset()
-        with self.step.evaluating():
+        data = self.require_eval_dataset()
+        meet("an evaluation")
+        with self.step.saved_statistics(), self.step.evaluating():
             self.invoke_hook("before_val")
             self.invoke_hook("before_val_epoch")
-            for batch in self.eval_dataloader or ():
+            data.begin_epoch(0)
+            for batch in data.in_step(0):
                 self.invoke_hook("before_val_iter")
-                positional, named = arguments(batch)
-                outputs = self.step.forward_float32(*positional, **named)
-                weight = self.step.weight_of(outputs)
-                weight = size_of(batch) if weight is None else weight
-                means.add(outputs, self.step.objective.loss_of(outputs), weight)
-                self.val_outputs = _as_dict(outputs)
+                self._validate(batch, means, sharded=data.even)
                 self.invoke_hook("after_val_iter")
             self.metrics = means.result()
             self.invoke_hook("after_val_epoch")
+        # Hooks save, stop and lower the rates by these, and all ranks must decide alike.
+        self.metrics = from_rank_0(self.metrics)
         self.invoke_hook("after_val")
         return self.metrics
 
-    def require_eval_dataset(self) -> None:
+    def require_eval_dataset(self) -> Batcher:
         if self.eval_dataloader is None:
             raise ValueError("evaluation needs the trainer's eval_dataset, which is None")
+        return self.eval_dataloader
 
+    @failing_together()
     def save_checkpoint(self, directory: files.PathLike | None = None, tag: Any = None) -> Path:
-        """Save the step, the place in the data, and the hooks' states."""
+        """Save the step, the place in the data, the random generators and the hooks' states."""
+        position = self.train_dataloader.position(self._next[1])
+        own = {"data": position, "random": random_state.get(), "epoch_random": self._epoch_random}
         state = {
             "next": self._next,
             "batches": self.train_dataloader.length,
-            "mark": self.train_dataloader.mark(),
+            "data": position,  # for ranks that join later
+            "own": checkpoint.PerRank(own),
+            "frozen": self._frozen.changes(),
             "metrics": {key: float(value) for key, value in self.metrics.items()},
             "hooks": {name: hook.state_dict() for name, hook in self._named_hooks()},
         }
@@ -283,13 +293,22 @@ class Trainer:
             directory, self.tag if tag is None else tag, {"trainer": state}
         )
 
+    @all_or_none("a load")
     def load_checkpoint(self, directory: files.PathLike | None = None, tag: Any = None) -> None:
         """Go back to a checkpoint that a trainer saved, the latest by default."""
         directory = self.checkpoint_dir if directory is None else directory
         state = self.step.load_checkpoint(directory, tag, check=self._check_saved)["trainer"]
-        self.epoch, self.inner_iter, self.iter = self._next = tuple(state["next"])
-        self.metrics, self.should_stop = state["metrics"], False
-        self.train_dataloader.resume(state.get("mark"))
+        epoch, start, done = state["next"]
+        if start == state["batches"]:  # only the hooks of the epoch's end are still to come
+            start = len(self.train_dataloader)
+        self.epoch, self.inner_iter, self.iter = self._next = epoch, start, done
+        self.metrics, self.resumed = state["metrics"], True
+        self.should_stop = self._in_iteration = False
+        self.train_dataloader.resume(_position(state))
+        self._frozen.expect(state.get("frozen", {}))
+        own = state.get("own") or {}
+        self._epoch_random = own.get("epoch_random", {})
+        random_state.put(own.get("random", {}))
         for name, hook in self._named_hooks():
             if name in state["hooks"]:
                 hook.load_state_dict(state["hooks"][name])
@@ -298,12 +317,47 @@ class Trainer:
         if not isinstance(client_state, dict) or "trainer" not in client_state:
             raise ValueError(f"{saved} is not a Trainer's; use trainer.step.load_checkpoint")
         state, length = client_state["trainer"], self.train_dataloader.length
-        if state["next"][1] > 0 and state["batches"] != length:
+        if state["next"][1] == 0 or (length and state["next"][1] == state["batches"]):
+            return
+        if state["batches"] != length:
             then, now = (count or "an unknown number of" for count in (state["batches"], length))
             raise ValueError(
                 f"{saved} stopped inside an epoch of {then} batches, but an epoch now has {now} "
                 "batches"
             )
+        self.train_dataloader.check_position(_position(state), saved)
+
+    def _start(self, resume: bool | files.PathLike) -> None:
+        exists = (self.checkpoint_dir / checkpoint.LATEST).exists()
+        if not isinstance(resume, bool) or (resume and exists):
+            directory = self.checkpoint_dir if isinstance(resume, bool) else resume
+            self.train_dataloader.check_resumable(repr(str(directory)))
+            self.load_checkpoint(directory)
+        elif not resume and not self.iter and (exists or (self.work_dir / "best").is_dir()):
+            warnings.warn(
+                f"{str(self.work_dir)!r} holds checkpoints, which this new run may replace; "
+                "fit(resume=True) goes on from them",
+                stacklevel=3,
+            )
+        self.resumed |= bool(resume)
+        self.step.set_epoch(self.epoch)
+
+    def _draws_of(self, stage: str) -> AbstractContextManager[None]:
+        """A stage that a resumed run goes through for a second time leaves the generators alone."""
+        if stage == "before_train_epoch" and self.inner_iter:
+            return random_state.replaying(self._epoch_random)
+        return random_state.replaying({}) if stage == "before_run" and self.iter else nullcontext()
+
+    def _validate(self, batch: Any, means: Means, sharded: bool) -> None:
+        positional, named = arguments(batch)
+        if sharded:
+            meet("a validation batch")
+        with in_collectives() if sharded else nullcontext():
+            outputs = self.step.forward_float32(*positional, **named)
+        weight = self.step.weight_of(outputs)
+        weight = size_of(batch) if weight is None else weight
+        means.add(outputs, self.step.objective.loss_of(outputs), weight)
+        self.val_outputs = _as_dict(outputs)
 
     def _has_an_epoch_left(self) -> bool:
         if self.max_epochs is not None:
@@ -319,7 +373,7 @@ class Trainer:
 
     def _train_epoch(self, interruption: Interruption) -> None:
         self.invoke_hook("before_train_epoch")
-        for batch in self.train_dataloader.batches(self.epoch, self.inner_iter):
+        for batch in self.train_dataloader.in_step(self.epoch, self.inner_iter):
             self.invoke_hook("before_train_iter")
             if self._updates_first():
                 self.train_outputs = _run(self.step.run, batch)
@@ -352,6 +406,11 @@ class Trainer:
         for hook in self.hooks:
             counts[name := type(hook).__name__] += 1
             yield f"{name}.{counts[name]}", hook
+
+
+def _position(state: dict[str, Any]) -> Position:
+    """This rank's in the data, or else that of rank 0. Older checkpoints have only a mark."""
+    return dict((state.get("own") or state).get("data", {"mark": state.get("mark")}))
 
 
 def _read_once(what: str, reason: str) -> str:

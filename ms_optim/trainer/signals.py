@@ -5,10 +5,7 @@ import threading
 from types import FrameType
 from typing import Any, NoReturn
 
-import numpy as np
-from mindspore import Tensor, ops
-
-from ..parallel import world_size
+from ..parallel.agreement import together
 
 
 class Interruption:
@@ -38,12 +35,9 @@ class Interruption:
 
     def agree(self, stopping: bool) -> tuple[bool, bool]:
         """Whether any rank has had a signal, and whether any is `stopping`."""
-        number = self.number
-        if world_size() > 1:
-            own = Tensor(np.array([[number, stopping]], np.int32))
-            number, stopping = ops.AllGather()(own).asnumpy().max(0).tolist()
-            self.number = self.number or number
-        return bool(number), bool(stopping)
+        numbers, stops = zip(*together(lambda: (self.number, bool(stopping)), "the next iteration"))
+        self.number = self.number or max(numbers)
+        return any(numbers), any(stops)
 
     def exit(self) -> NoReturn:
         raise KeyboardInterrupt if self.number == signal.SIGINT else SystemExit(128 + self.number)

@@ -1,15 +1,15 @@
 """Data that can only be read from its start: any iterable, or a function that returns one."""
 
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-import numpy as np
-from mindspore import Tensor, nn
+from mindspore import nn
 
 from .. import checks
-from .batches import Batcher
+from ..parallel import world_size
+from . import random_state
+from .batches import Batcher, Position, checksum
 
 _REMEDY = (
     "pass an iterable that gives the same items each time, or a function that returns one; "
@@ -36,14 +36,16 @@ class Stream(Batcher):
         seed: int = 0,
         collate_fn: Callable[[list], Any] | None = None,
     ) -> None:
-        super().__init__(model, batch_size, collate_fn)
+        super().__init__(model, batch_size, collate_fn, even)
         if checks.flag("shuffle", shuffle):
             raise ValueError("shuffle is for a sequence; an iterable must shuffle itself")
         self.dataset, self.once = dataset, isinstance(dataset, Iterator)
-        self._share, self._even = share, even
+        self._share, self._stride = share, share[1] * (self.batch_size or 1)
         self._drop_last = checks.flag("drop_last", drop_last)
         self._latest: Any = None
-        self._expected: int | None = None
+        self._read = 0  # the epoch's items up to the latest, over all ranks
+        self._origin = 0, 0  # the batches and the items that were skipped
+        self._saved: Position | None = None
         self._open: tuple[int, int, Iterator[Any]] | None = None
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[Any]:
@@ -55,16 +57,19 @@ class Stream(Batcher):
             self._open = epoch, count, batches
             yield batch
         self._open = None
-        if not count and self._even:
+        if not count and self.even:
             raise ValueError(
                 f"the data set gave no batch in epoch {epoch}; is it empty, or used up?"
             )
 
-    def mark(self) -> int:
-        return _checksum(self._latest) if self._expected is None else self._expected
+    def position(self, start: int) -> Position:
+        if self._saved is not None:
+            return self._saved
+        read = self._origin[1] + (start - self._origin[0]) * self._stride
+        return {"mark": checksum(self._latest), "read": min(read, self._read)}
 
-    def resume(self, mark: Any) -> None:
-        self._expected, self._open = mark, None
+    def resume(self, position: Position) -> None:
+        self._saved, self._open = position, None
 
     def check_resumable(self, checkpoint: str) -> None:
         if self.once:
@@ -74,33 +79,38 @@ class Stream(Batcher):
             )
 
     def _from(self, epoch: int, start: int) -> Iterator[Any]:
-        items, skipped = self._own_items(epoch), 0
-        for _ in islice(items, start * (self.batch_size or 1)):
-            skipped += 1
-        expected, self._expected = self._expected, None
-        if start and (not skipped or expected not in (None, self.mark())):
-            self._expected = expected
+        items = self._replayed(epoch, start) if start else self._items(epoch)
+        self._saved, self._origin = None, (start, self._read)
+        return self.collated(self._own(items), self._drop_last)
+
+    def _items(self, epoch: int) -> Iterator[Any]:
+        source = self.dataset if hasattr(self.dataset, "__iter__") else self.dataset()
+        if hasattr(source, "set_epoch"):
+            source.set_epoch(epoch)
+        self._read = 0
+        return iter(source)
+
+    def _replayed(self, epoch: int, start: int) -> Iterator[Any]:
+        """The items after those that the saved run had read, with however many ranks."""
+        saved = self._saved or {}
+        # An older checkpoint has only the mark, which is of the last item that was dealt out.
+        dealt = 1 if "read" in saved else self._share[1]
+        with random_state.replaying(self._random):
+            items = self._items(epoch)
+            for count, item in enumerate(islice(items, saved.get("read", start * self._stride)), 1):
+                if count % dealt == 0:
+                    self._latest, self._read = item, count
+        if not self._read or saved.get("mark") not in (None, checksum(self._latest)):
             raise ValueError(
                 f"the data set cannot be replayed to resume: after {start} batch(es) of epoch "
                 f"{epoch}, it is not at the item where the saved run was; {_REMEDY}"
             )
-        return self.collated(items, self._drop_last)
+        return items
 
-    def _own_items(self, epoch: int) -> Iterator[Any]:
-        source = self.dataset if hasattr(self.dataset, "__iter__") else self.dataset()
-        if hasattr(source, "set_epoch"):
-            source.set_epoch(epoch)
-        items, (place, shares) = iter(source), self._share
-        while len(dealt := list(islice(items, shares))) > (shares - 1 if self._even else place):
-            self._latest = dealt[-1]  # the same on every rank
+    def _own(self, items: Iterator[Any]) -> Iterator[Any]:
+        place, shares = self._share
+        while len(dealt := list(islice(items, shares))) > (shares - 1 if self.even else place):
+            if not self._read and world_size() > 1:
+                self._first = checksum(dealt[0])
+            self._latest, self._read = dealt[-1], self._read + len(dealt)
             yield dealt[place]
-
-
-def _checksum(item: Any, start: int = 0) -> int:
-    """Of the numbers and the text in an item. Other objects have nothing stable to go by."""
-    if isinstance(item, Mapping | list | tuple):
-        for part in item.values() if isinstance(item, Mapping) else item:
-            start = _checksum(part, start)
-        return start
-    array = item.float().asnumpy() if isinstance(item, Tensor) else np.asarray(item)
-    return start if array.dtype.hasobject else zlib.crc32(array.tobytes(), start)

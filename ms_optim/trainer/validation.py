@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor
 
+from ..parallel import rank
 from ..parallel.agreement import together
 
 
@@ -41,6 +43,20 @@ class Means:
         return {
             key: count if key == self._weight_key else total / count for key, total in sums.items()
         }
+
+
+def from_rank_0(metrics: dict[str, Any]) -> dict[str, Any]:
+    """The metrics, with each number among them as rank 0 has it."""
+
+    def numbers() -> dict[str, float]:
+        found = {}
+        for key, value in metrics.items():
+            with suppress(TypeError, ValueError, RuntimeError):  # a text, or a whole array
+                found[key] = float(value)
+        return found
+
+    first = together(numbers, "the metrics")[0]
+    return {**metrics, **first} if rank() else metrics
 
 
 def mean_of(value: Tensor) -> float:

@@ -41,6 +41,12 @@ def unfreeze(layer: nn.Cell) -> nn.Cell:
     return layer.set_train(True)
 
 
+def frozen_parts(network: nn.Cell) -> set[str]:
+    """The names of the weights that do not train, and of the layers that `freeze` has marked."""
+    weights = {name for name, param in network.parameters_and_names() if not param.requires_grad}
+    return weights | {name for name, cell in network.cells_and_names() if _MARK in vars(cell)}
+
+
 class LayerModes:
     """Puts a network in training mode, but for the layers that the user froze.
 

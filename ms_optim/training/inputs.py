@@ -3,6 +3,8 @@
 import inspect
 import reprlib
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -75,13 +77,27 @@ class Inputs:
                 _check_fit(label, placeholder, value)
         return Batch(names, values, self._labels[key])
 
-    def run(self, graph: nn.Cell, batch: Batch, *leading: Tensor) -> Any:
-        """Call `graph(*leading, *batch.values)`, and say so if it keeps being compiled."""
-        if self.declared and ms.get_context("mode") == ms.GRAPH_MODE:
+    def run(
+        self,
+        graph: nn.Cell,
+        batch: Batch,
+        *leading: Tensor,
+        inside: Callable[[], AbstractContextManager[None]] | None = None,
+    ) -> Any:
+        """Call `graph(*leading, *batch.values)`, and say so if it keeps being compiled.
+
+        Args:
+            inside: Gives a context for the call, which is entered once the graph has compiled.
+        """
+        graph_mode = ms.get_context("mode") == ms.GRAPH_MODE
+        if self.declared and graph_mode:
             pairs = zip(batch.labels, batch.values)
             graph.set_inputs(*leading, *(self.declared.get(label, x) for label, x in pairs))
         compiles = len(graph.compile_cache)
-        results = graph(*leading, *batch.values)
+        if inside and graph_mode and self._kinds(batch) != self._compiled_with.get(graph):
+            graph.compile(*leading, *batch.values)
+        with inside() if inside else nullcontext():
+            results = graph(*leading, *batch.values)
         if len(graph.compile_cache) > compiles:
             self._note_compile(graph, batch)
         return results
@@ -93,15 +109,12 @@ class Inputs:
             warnings.warn(self._warning, stacklevel=2)
 
     def _note_compile(self, graph: nn.Cell, batch: Batch) -> None:
-        pairs = list(zip(batch.labels, batch.values))
         before = self._compiled_with.get(graph, {})
-        now = self._compiled_with[graph] = {
-            label: _describe(self.declared.get(label, value)) for label, value in pairs
-        }
+        now = self._compiled_with[graph] = self._kinds(batch)
         if len(graph.compile_cache) < _TOO_MANY_COMPILES:
             return
         cause = "a hook was added to some Cell, or removed"
-        for label, value in pairs:
+        for label, value in zip(batch.labels, batch.values):
             if before.get(label) != now[label]:
                 advice = "pass it as a Tensor or an array"
                 if isinstance(value, Tensor) or _are_tensors(value):
@@ -109,6 +122,10 @@ class Inputs:
                 cause = f"{label} was {before.get(label)} and is now {now[label]}; {advice}"
                 break
         self._warning = f"the step has been compiled {len(graph.compile_cache)} times: {cause}"
+
+    def _kinds(self, batch: Batch) -> dict[str, str]:
+        pairs = zip(batch.labels, batch.values)
+        return {label: _describe(self.declared.get(label, value)) for label, value in pairs}
 
     def _label(self, count: int) -> list[str]:
         extra = range(len(self._positional), count)

@@ -1,16 +1,24 @@
 """A network's parameters and buffers, under their keys in a checkpoint."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
+import mindspore as ms
+import numpy as np
 from mindspore import Tensor, nn
 
 from .._mindspore.prefixes import prefixes_names
-from ..parallel import rank, world_size
+from ..model.routing import MAX_LOGITS
+from ..parallel import world_size
 from ..parallel.agreement import together
+from ..tensors import overwrite
+from . import replicas
 from .adapter import Adapter
 from .checkpoint import Item
+from .checkpoint.layout import stored_type
 
 
 def parameter_items(network: nn.Cell, optimizer: Adapter) -> dict[str, Item]:
@@ -49,18 +57,63 @@ def once_if_equal(items: Mapping[str, Item]) -> dict[str, Item]:
     """Have only the first replica save what is the same on all, such as a frozen weight."""
     if world_size() == 1:
         return dict(items)
+    copies = _copies(items)
+    equal = {key for key, found in copies.items() if found.count(found[0]) == len(found)}
+    return {key: replace(item, own=False) if key in equal else item for key, item in items.items()}
+
+
+@contextmanager
+def as_on_first_replica(network: nn.Cell, optimizer: Adapter) -> Iterator[None]:
+    """Inside the block, statistics and buffers are those of the first rank that holds them."""
+    kept: list[tuple[Tensor, np.ndarray]] = []
+    if world_size() > 1:
+        items = _exported_items(network, optimizer)
+        for key, found in _copies(items).items():
+            shapes, digests = zip(*found)
+            if len(set(digests)) > 1 and shapes.count(shapes[0]) == len(shapes):
+                item = items[key]
+                kept.append((item.tensor, own := item.values().copy()))
+                set_values(item.tensor, replicas.from_first(own, _replicas(item)))
+    try:
+        yield
+    finally:
+        for tensor, own in kept:
+            set_values(tensor, own)
+
+
+def set_values(target: Tensor, values: np.ndarray) -> None:
+    """The reverse of `Item.values`."""
+    kind = stored_type(str(target.dtype).lower())
+    tensor = Tensor(np.array(values, kind, order="C"))
+    if target.dtype == ms.bfloat16:
+        tensor = tensor.astype(ms.bfloat16)
+    overwrite(target, tensor)
+
+
+def _exported_items(network: nn.Cell, optimizer: Adapter) -> dict[str, Item]:
+    """What a forward pass may read, and is known not to be a shard of its own on each rank."""
+    sharded = any(x.sharded for x in (*optimizer.layouts, *optimizer.declared_layouts.values()))
+    transient = set(transient_buffers(network))
+    return {
+        key: item
+        for key, item in (parameter_items(network, optimizer) | buffer_items(network)).items()
+        if key not in transient and MAX_LOGITS not in key and (item.layout or not sharded)
+    }
+
+
+def _copies(items: Mapping[str, Item]) -> dict[str, list[list[Any]]]:
+    """The shape and digest on each replica, of the items that may differ between them."""
     own = {key: item for key, item in items.items() if item.own}
-    ranks = together(lambda: {key: _digest(item) for key, item in own.items()})
-    result = dict(items)
-    for key, item in own.items():
-        replicas = item.layout.replicas if item.layout else range(world_size())
-        if all(ranks[other].get(key) == ranks[rank()][key] for other in replicas):
-            result[key] = replace(item, own=False)
-    return result
+    ranks = together(lambda: {key: _describe(item) for key, item in own.items()})
+    return {key: [ranks[r].get(key, [None, None]) for r in _replicas(own[key])] for key in own}
 
 
-def _digest(item: Item) -> str:
-    return f"{item.tensor.shape}{hashlib.sha256(item.values().reshape(-1).data).hexdigest()}"
+def _replicas(item: Item) -> Sequence[int]:
+    return item.layout.replicas if item.layout else range(world_size())
+
+
+def _describe(item: Item) -> list[Any]:
+    return [item.tensor.shape, hashlib.sha256(item.values().reshape(-1).data).hexdigest()]
 
 
 def _buffers(network: nn.Cell) -> dict[str, tuple[str, Tensor]]:

@@ -84,11 +84,19 @@ def broadcast(weights: Sequence[Parameter], layouts: Sequence[ShardLayout]) -> N
     """Give every weight the value that it has on the first of its replicas."""
     for weight, layout in zip(weights, layouts):
         if len(layout.replicas) > 1:
-            # A sum with zeros works in any group, whichever way a back end numbers a group's root.
             value = weight.init_data().astype(ms.float32).asnumpy()
-            own = Tensor(value if rank() == layout.replicas[0] else np.zeros_like(value))
-            total = ops.AllReduce(group=group_name(layout.replicas))(own.reshape(-1))
-            weight.set_data(Tensor(total.asnumpy().reshape(weight.shape)))
+            weight.set_data(Tensor(from_first(value, layout.replicas)))
+
+
+def from_first(values: np.ndarray, replicas: Sequence[int]) -> np.ndarray:
+    """The array of the first of these ranks. Other types than float32 travel byte by byte."""
+    flat = values.reshape(-1)
+    if values.dtype != np.float32:
+        octets = from_first(flat.view(np.uint8).astype(np.float32), replicas)
+        return octets.astype(np.uint8).view(values.dtype).reshape(values.shape)
+    # A sum with zeros works in any group, whichever way a back end numbers a group's root.
+    own = Tensor(flat if rank() == replicas[0] else np.zeros_like(flat))
+    return ops.AllReduce(group=group_name(replicas))(own).asnumpy().reshape(values.shape)
 
 
 def _flat(value: Tensor) -> Tensor:

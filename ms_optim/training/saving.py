@@ -84,7 +84,7 @@ class Saver:
                 items.update(self._state.select(saved, sums, with_optimizer))
 
             together(prepare)
-            self._state.load(saved, items, with_optimizer)
+            together(lambda: self._state.load(saved, items, with_optimizer))
             if not pending:
                 total.discard()
             total.held = tuple(Tensor(values.asnumpy()) for values in held)

@@ -15,7 +15,7 @@ from . import matching, model_state
 from .accumulation import Accumulator
 from .adapter import Adapter
 from .checkpoint import Item, Saved
-from .checkpoint.layout import stored_type
+from .model_state import set_values
 from .moving_average import MovingAverage
 from .update import Update
 
@@ -130,20 +130,20 @@ class StepState:
             if key == _RANDOM:
                 ms.set_rng_state(Tensor(saved.read(key, item)))
             elif key not in sums:
-                _set(item.tensor, saved.read(key, item, _combination(key)))
+                set_values(item.tensor, saved.read(key, item, _combination(key)))
         for key, item in {**self._state, **self._scaler, **self._average}.items():
             if key not in items:
-                _set(item.tensor, np.broadcast_to(self._fresh[key], item.tensor.shape))
+                set_values(item.tensor, np.broadcast_to(self._fresh[key], item.tensor.shape))
         scaler = self._update.scaler
         if scaler.dynamic and self._scale() < scaler.minimum:
-            _set(scaler.scale, np.array(scaler.minimum))
+            set_values(scaler.scale, np.array(scaler.minimum))
         for key, item in sums.items():
             values = saved.read(key, item, "mean")
             values *= np.float32(self._scale() / saved_scale)
-            _set(item.tensor, values)
+            set_values(item.tensor, values)
         for key, item in self._totals().items():
             if key not in items:  # the mean loss of the update in progress is then unknown
-                _set(item.tensor, np.array(np.nan))
+                set_values(item.tensor, np.array(np.nan))
         for weight, master in zip(self._optimizer.weights, self._optimizer.masters):
             if master is not weight and f"optimizer/{master.name}" not in items:
                 overwrite(master, widen(weight))
@@ -176,7 +176,7 @@ class StepState:
         }
         rates.restore(saved.facts.get("rates"), format1)
         if (key := "step/train_step.learning_rate") in saved.tensors:
-            _set(rates.table.used[rates.places[0]], saved.read(key, number, "first"))
+            set_values(rates.table.used[rates.places[0]], saved.read(key, number, "first"))
 
     def _counter(self) -> list[Item]:
         return [item for key, item in self._average.items() if key.startswith("step/")]
@@ -215,11 +215,3 @@ def _start(item: Item) -> Any:
     """A tensor's present values, as one number if they are all the same."""
     values = item.values()
     return values.flat[0] if values.size and (values == values.flat[0]).all() else values.copy()
-
-
-def _set(target: Tensor, values: np.ndarray) -> None:
-    kind = stored_type(str(target.dtype).lower())
-    tensor = Tensor(np.array(values, kind, order="C"))
-    if target.dtype == ms.bfloat16:
-        tensor = tensor.astype(ms.bfloat16)
-    overwrite(target, tensor)

@@ -15,8 +15,9 @@ from .._mindspore.draws import warn_of_eager_draws
 from ..engine.rates import Rates
 from ..files import PathLike
 from ..parallel import shapes_are_global, world_size
+from ..parallel.agreement import failing_together, in_collectives, meet, together
 from ..tensors import overwrite
-from . import graphs, replicas
+from . import graphs, model_state, replicas
 from .accumulation import Accumulator
 from .adapter import adapt
 from .buffers import Buffers
@@ -140,6 +141,7 @@ class TrainStep:
         self.monitor = Monitor(self._update, self._scaler, self.rates, adapter.weights, log_every)
         self._saver = Saver(network, adapter, self._update, self._accumulator, self._average)
         self._replicas_agree = world_size() == 1
+        self._sharded = any(layout.sharded for layout in adapter.layouts)
         self._is_first = Tensor(False), Tensor(True)
         self._graphs = graphs.Cache(self)
         self.gradients = Gradients(self.objective, adapter.weights)
@@ -155,14 +157,14 @@ class TrainStep:
 
     def backward(self, /, *batch: Any, **named: Any) -> Any:
         """Run forward and backward on one micro-batch, and return what the network returned."""
-        with handlers_deferred():
+        with handlers_deferred(), failing_together():
             outputs = self._first_half(self._begin(batch, named))
         self._inputs.warn_of_compiles()
         return outputs
 
     def apply(self) -> bool:
         """Update if enough micro-batches have accumulated. Returns whether that was so."""
-        with handlers_deferred():
+        with handlers_deferred(), failing_together():
             return self._second_half()
 
     def forward(self, /, *batch: Any, **named: Any) -> Any:
@@ -196,6 +198,16 @@ class TrainStep:
         with self._modes.evaluating(), average:
             yield
 
+    @contextmanager
+    def saved_statistics(self) -> Iterator[None]:
+        """Inside the block every replica has the first one's buffers, as an exported model does.
+
+        All ranks call this together.
+        """
+        self._align_replicas()
+        with model_state.as_on_first_replica(self.network, self._adapter):
+            yield
+
     def weight_of(self, outputs: Any) -> float | None:
         """The output that `weight_key` names, or None without one."""
         if self.objective.weight_key is None:
@@ -210,10 +222,12 @@ class TrainStep:
         The tag is `global_step{N}` by default; one that exists is replaced atomically.
         `client_state` is JSON, and may hold arrays. All ranks call this, on a shared directory.
         """
-        self._require_own_weights("save")
-        self._adapter.check()
-        self._align_replicas()
-        return self._saver.save(directory, tag, self._counts(), client_state)
+        with failing_together():
+            self._require_own_weights("save")
+            self._adapter.check()
+            meet("a save")
+            self._align_replicas()
+            return self._saver.save(directory, tag, self._counts(), client_state)
 
     def load_checkpoint(
         self,
@@ -231,8 +245,10 @@ class TrainStep:
         Args:
             check: Gets the `client_state` and the checkpoint's description, and raises to refuse.
         """
-        self._require_own_weights("load")
-        whole = checks.flag("load_optimizer_states", load_optimizer_states)
+        with failing_together():
+            self._require_own_weights("load")
+            whole = checks.flag("load_optimizer_states", load_optimizer_states)
+        meet("a load")
         with self._saver.loading(directory, tag, self._counts(), whole, check) as loaded:
             counts, client_state = loaded
             self.global_steps, self.pending = counts.global_steps, counts.pending
@@ -297,9 +313,11 @@ class TrainStep:
         return [graph for graph in self._graphs.of(*_DIFFERENTIATING) if graph.compile_cache]
 
     def _both_halves(self, with_outputs: bool, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        with handlers_deferred():
+        with handlers_deferred(), failing_together():
             batch = self._begin(args, named)
-            if self._accumulator.active or self._frozen.any:
+            # Without a compile, only a stop between the halves lets ranks hear of a bad batch.
+            eager = world_size() > 1 and ms.get_context("mode") == ms.PYNATIVE_MODE
+            if self._accumulator.active or self._frozen.any or eager:
                 # Apart, the network is compiled once rather than with and without the update.
                 outputs = self._first_half(batch)
                 self._second_half()
@@ -326,7 +344,8 @@ class TrainStep:
         with self._swapping(batch, updates=True), self._precision(), self._updating():
             parts = self._micro_batch, self._buffers, self._update, with_outputs, batch.names
             graph = self._graphs.get(graphs.Whole, *parts)
-            self.loss, updated, *outputs = self._inputs.run(graph, batch)
+            inside = _with_other_ranks(collectives=True)
+            self.loss, updated, *outputs = self._inputs.run(graph, batch, inside=inside)
         self._count_update(bool(updated.asnumpy()))
         return unpack(*outputs) if with_outputs else None
 
@@ -335,9 +354,11 @@ class TrainStep:
             parts = self._micro_batch, self.objective, self._buffers, self._accumulator
             graph = self._graphs.get(graphs.Backward, *parts, batch.names)
             first = self._is_first[self.pending == 0]
-            self.loss, weight, keys, values, *grads = self._inputs.run(graph, batch, first)
+            inside = _with_other_ranks(collectives=self._sharded)
+            results = self._inputs.run(graph, batch, first, inside=inside)
+            self.loss, weight, keys, values, *grads = results
         if weight is not False:
-            self._checked_weight(weight)  # the graph has left a bad one out of the sums
+            self._check_each_ranks_weight(weight)
         self._accumulator.held = tuple(grads)
         self.pending += 1
         return unpack(keys, values)
@@ -347,10 +368,11 @@ class TrainStep:
             return False
         self._require_own_weights("train")
         self._notice_frozen_weights()
+        meet("an update")
         grads, self._accumulator.held, self.pending = self._accumulator.held, (), 0
         frozen = self._frozen.copies()
         graph = self._graphs.get(graphs.Apply, self._update, self._accumulator)
-        with self._updating():
+        with self._updating(), in_collectives():
             if updated := bool(graph(*grads).asnumpy()):
                 put_back(frozen)
         if self.swap_manager:
@@ -403,9 +425,19 @@ class TrainStep:
 
     def _align_replicas(self) -> None:
         if not self._replicas_agree:
+            meet("the first use of the step")
             self._adapter.check_ranks_agree()
             replicas.broadcast(*replicas.replicated(self.network, self._adapter))
             self._replicas_agree = True
+
+    def _check_each_ranks_weight(self, weight: Tensor) -> None:
+        try:
+            together(lambda: self._checked_weight(weight), "the end of a micro-batch")
+        except ValueError:
+            # The graph has left a bad one out of the sums, but the other ranks have added theirs.
+            if not self.pending:
+                self._accumulator.discard()
+            raise
 
     def _checked_weight(self, weight: Tensor) -> float:
         value = float(weight.asnumpy())
@@ -425,6 +457,18 @@ class TrainStep:
     def _counts(self) -> Counts:
         weight_key = self.objective.weight_key
         return Counts(self.global_steps, self.pending, self.accumulation_steps, weight_key)
+
+
+def _with_other_ranks(collectives: bool) -> Callable[[], AbstractContextManager[None]] | None:
+    """For a micro-batch, which no rank runs unless it has compiled on all."""
+
+    @contextmanager
+    def running() -> Iterator[None]:
+        meet("a micro-batch")
+        with in_collectives() if collectives else nullcontext():
+            yield
+
+    return running if world_size() > 1 else None
 
 
 def _check_pair(network: Any, optimizer: Any) -> None:

@@ -1,9 +1,12 @@
 """Hooks that save checkpoints."""
 
+import warnings
+from pathlib import Path
 from typing import Any
 
 from ... import checks
 from ...parallel import rank
+from ...parallel.agreement import together
 from ...training import checkpoint
 from ..hook import PeriodicHook
 from .evaluation import MetricHook
@@ -38,12 +41,13 @@ class CheckpointHook(PeriodicHook):
 
     def _prune(self, trainer: Any) -> None:
         while self.keep_last and len(self.tags) > self.keep_last:
-            if rank() == 0:
-                checkpoint.delete(trainer.checkpoint_dir, self.tags[0])
+            together(lambda: _delete(trainer.checkpoint_dir, self.tags[0]), "pruning checkpoints")
             self.tags = self.tags[1:]
 
     def after_run(self, trainer: Any) -> None:
-        if trainer.tag not in self.tags:
+        # The tags may have come with a checkpoint of another directory.
+        saved = together(lambda: (trainer.checkpoint_dir / trainer.tag).is_dir())[0]
+        if trainer.tag not in self.tags or not saved:
             self.act(trainer)
         self._prune(trainer)
 
@@ -60,6 +64,28 @@ class BestCheckpointHook(MetricHook):
     PRIORITY = 70
 
     def after_val(self, trainer: Any) -> None:
+        directory = trainer.work_dir / "best"
+        if trainer.resumed:  # It may have been saved after the checkpoint that the run is from.
+            saved = together(lambda: self._saved_value(directory), "the best checkpoint")[0]
+            if saved is not None and self.is_better(saved):
+                self.best = saved
         super().after_val(trainer)
         if self.since_best == 0:
-            trainer.save_checkpoint(trainer.work_dir / "best", "best")
+            trainer.save_checkpoint(directory, "best")
+
+    def _saved_value(self, directory: Path) -> float | None:
+        if rank():
+            return None
+        try:
+            with checkpoint.Saved(directory, "best", alone=True) as saved:
+                return saved.facts["client_state"]["trainer"]["metrics"].get(self.metric)
+        except (FileNotFoundError, KeyError, TypeError):  # none, or not a trainer's
+            return None
+        except ValueError as error:
+            warnings.warn(f"{error}; the next best one will replace it", stacklevel=2)
+            return None
+
+
+def _delete(directory: Path, tag: str) -> None:
+    if rank() == 0:
+        checkpoint.delete(directory, tag)

@@ -49,17 +49,21 @@ class MetricHook(Hook):
 
     def after_val(self, trainer: Any) -> None:
         value = float(trainer.metrics[checks.choice("metric", self.metric, trainer.metrics)])
-        better = self.best is None or self.sign * (self.best - value) > self.min_delta
-        if better and math.isfinite(value):
+        if self.is_better(value):
             self.best, self.since_best = value, 0
         else:
             self.since_best += 1
 
+    def is_better(self, value: float) -> bool:
+        better = self.best is None or self.sign * (self.best - value) > self.min_delta
+        return better and math.isfinite(value)
+
     def state_dict(self) -> Any:
-        return [self.best, self.since_best]
+        return [self.best, self.since_best, self.metric, self.sign]
 
     def load_state_dict(self, state: Any) -> None:
-        self.best, self.since_best = state
+        same = list(state[2:]) in ([], [self.metric, self.sign])  # older states do not say
+        self.best, self.since_best = state[:2] if same else (None, 0)
 
 
 class EarlyStopHook(MetricHook):

@@ -68,10 +68,11 @@ class ReduceLROnPlateau(Hook):
         self.step(trainer.optimizer, trainer.metrics[metric])
 
     def state_dict(self) -> Any:
-        return [self.best, self.since_best, self.cooling]
+        return [self.best, self.since_best, self.cooling, self.metric, self.sign]
 
     def load_state_dict(self, state: Any) -> None:
-        self.best, self.since_best, self.cooling = state
+        same = list(state[3:]) in ([], [self.metric, self.sign])  # older states do not say
+        self.best, self.since_best, self.cooling = state[:3] if same else (None, 0, 0)
 
     def _is_progress(self, value: float) -> bool:
         if self.best is None or not math.isfinite(value):

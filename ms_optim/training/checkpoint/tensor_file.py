@@ -76,7 +76,8 @@ class TensorReader:
         values = np.empty(header[name]["shape"], dtype.newbyteorder("<"))
         begin, end = header[name]["data_offsets"]
         file.seek(start + begin)
-        if not file.readinto(values.reshape(-1).view(np.uint8)) == values.nbytes == end - begin:
+        count = file.readinto(values.reshape(-1).view(np.uint8).data)
+        if not count == values.nbytes == end - begin:
             raise ValueError(f"{str(path)!r} is truncated or corrupted at {name}")
         return values.astype(dtype, copy=False)
 

@@ -1,0 +1,173 @@
+"""Checks of the step and the trainer on two ranks, which share one launch of msrun."""
+
+import os
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import nn
+from mindspore.communication import get_rank, init
+
+from ms_optim import BestCheckpointHook, CheckpointHook, Hook, TrainStep, load_weights
+from ms_optim.parallel.agreement import together
+from ms_optim.training import checkpoint
+from tests.support import array
+from tests.trainer.test_resume import Crash, Seen, echoing, numbers
+from tests.trainer.test_trainer import items, trainer_of
+from tests.training.nets import Linear, grads
+
+
+def of_both(values):
+    return sorted(x for own in together(lambda: values) for x in own)
+
+
+def ranks_that_are_seeded_apart_deal_out_one_order():
+    ms.set_seed(100 + get_rank())
+    rows = {"x": numbers(32)}
+    whole = ms.dataset.NumpySlicesDataset(rows, shuffle=True)
+    shard = ms.dataset.NumpySlicesDataset(rows, shuffle=True, num_shards=2, shard_id=get_rank())
+    for number, (data, options) in enumerate(
+        [(whole, {}), (shard, {}), (numbers(32), {"shuffle": True, "seed": get_rank()})]
+    ):
+        options.update(max_epochs=1, batch_size=8, eval_dataset=whole)
+        trainer = echoing(f"seeded{number}", data, seen := Seen(), **options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            trainer.fit()
+        assert of_both(seen.items) == list(range(32))
+        assert seen.items != sorted(seen.items)
+        assert trainer.metrics["loss"] == pytest.approx(15.5 * float(trainer.model.w), rel=1e-5)
+    own = numbers(4)[:: -1 if get_rank() else 1]
+    for number, data in enumerate([own, lambda: iter(own)]):
+        with pytest.warns(UserWarning, match="begins with another item on each rank"):
+            echoing(f"apart{number}", data, max_epochs=1).fit()
+
+
+def validation_scores_the_saved_model():
+    class OnlyHere(Hook):
+        def after_val_epoch(self, trainer):
+            if get_rank() == 0:
+                trainer.metrics["score"] = 1.0
+
+    data = [{**item, "feat": item["feat"] + 5 * (n % 2)} for n, item in enumerate(items(8))]
+    hooks = [OnlyHere(), BestCheckpointHook("score")]
+    trainer = trainer_of("norm", data, eval_dataset=items(4), hooks=hooks, max_epochs=1)
+    trainer.model.register_buffer("count", ms.Tensor(np.array([2**40 + get_rank()])))
+    trainer.fit()
+    saved = load_weights("norm/best")
+    feat, labels = (np.stack([item[key] for item in items(4)]) for key in ("feat", "labels"))
+    centred = feat @ saved["linear.weight"].T + saved["linear.bias"] - saved["bn.moving_mean"]
+    logits = centred / np.sqrt(saved["bn.moving_variance"] + 1e-5) * saved["bn.gamma"]
+    expected = ((logits + saved["bn.beta"] - labels) ** 2).mean()
+    assert trainer.metrics == pytest.approx({"loss": expected, "score": 1}, rel=1e-5)
+    assert (array(trainer.model.bn.moving_mean) == saved["bn.moving_mean"]).all() != get_rank()
+    with trainer.step.saved_statistics():
+        assert trainer.model.count.asnumpy() == 2**40
+    assert trainer.model.count.asnumpy() == 2**40 + get_rank()
+
+
+def uneven_data_ends_together():
+    own = numbers([40, 48][get_rank()])
+    for number, (data, message) in enumerate(
+        [
+            (own, "40 items on one rank and 48 on another"),
+            (lambda: iter(own), r"rank 0 has run out of data after 5 batch"),
+        ]
+    ):
+        with pytest.warns(UserWarning, match=message):
+            echoing(f"uneven{number}", data, seen := Seen(), batch_size=4).fit()
+        assert of_both(seen.items) == sorted(2 * list(range(40)))
+        assert Path(f"uneven{number}/checkpoints/latest").read_text() == "iter_10"
+
+
+class Counted(Linear):
+    def construct(self, x, y):
+        return (self.w * x).sum() + self.b.sum(), y[0]
+
+
+def a_bad_micro_batch_on_one_rank_raises_on_all():
+    net = Counted()
+    step = TrainStep(net, nn.SGD(net.trainable_params(), 1.0), weight_key=1)
+    with pytest.raises(ValueError, match="which weight_key names, is -1"):
+        step(*grads(100, [1, -1][get_rank()]))
+    with pytest.raises(TypeError, match="the batch does not fit"):
+        step(*grads(100, 1)[get_rank() :])
+    with pytest.raises(RuntimeError, match="rank 0 has come to a save, and rank 1 to a micro-b"):
+        step(*grads(100, 1)) if get_rank() else step.save_checkpoint("never")
+    step(*grads([2, 4][get_rank()], 1))
+    np.testing.assert_array_equal(array(net.w), 1 - 3)
+
+
+def a_shape_that_one_ranks_network_refuses_raises_on_all():
+    net, (x, y) = Linear(), grads(100, 1)
+    step = TrainStep(net, nn.SGD(net.trainable_params(), 1.0))
+    with pytest.raises(ValueError, match="broadcast"):
+        step(x[:, :-1] if get_rank() else x, y)
+    step.discard_micro_batches()
+    step(*grads([2, 4][get_rank()], 1))
+    np.testing.assert_array_equal(array(net.w), 1 - 3)
+
+
+def what_one_rank_raises_all_raise():
+    class Failing(Hook):
+        stage = None
+
+        def fail(self, stage):
+            if stage == self.stage and get_rank() == 1:
+                raise ValueError("only here")
+
+    stages = "before_run", "before_train_iter", "after_train_iter", "after_val", "after_run"
+    for stage in stages:
+        setattr(Failing, stage, lambda self, _, stage=stage: self.fail(stage))
+    hooks = (failing := Failing()), CheckpointHook(keep_last=1)
+    trainer = echoing("failing", numbers(4), *hooks, eval_dataset=numbers(2))
+    trainer.save_checkpoint("start")
+    for failing.stage in stages:
+        trainer.load_checkpoint("start")
+        with pytest.raises(ValueError, match=f"Failing.{failing.stage}: only here"):
+            trainer.fit()
+    failing.stage, trainer.max_epochs = None, 3
+    with mock.patch.object(checkpoint, "delete", side_effect=OSError("cannot prune")):
+        for prune in (trainer.fit, lambda: hooks[1].act(trainer)):
+            with pytest.raises(OSError, match="cannot prune"):
+                prune()
+    with pytest.raises(ValueError, match="data set is empty"):
+        echoing("failing", numbers(4 * get_rank()))
+
+
+def streamed():
+    return iter(numbers(8))
+
+
+def each_rank_goes_on_with_its_own_draws():
+    """One process then loads "sequence" and "stream", which stop after an epoch's last batch."""
+    for name, data in ("sequence", numbers(8)), ("stream", streamed):
+        np.random.seed(get_rank())
+        trainer = echoing(name, data, Seen(crash=2), CheckpointHook(by_epoch=False))
+        with pytest.raises((Crash, RuntimeError), match=r"Seen\.before_train_iter"):
+            trainer.fit()
+    expected = np.random.random()
+    np.random.seed(9)
+    trainer.load_checkpoint()
+    assert np.random.random() == expected
+
+
+if __name__ == "__main__":
+    init()
+    for name, mode in ("graph", ms.GRAPH_MODE), ("pynative", ms.PYNATIVE_MODE):
+        ms.set_context(mode=mode)
+        os.makedirs(name, exist_ok=True)
+        os.chdir(name)
+        ranks_that_are_seeded_apart_deal_out_one_order()
+        validation_scores_the_saved_model()
+        uneven_data_ends_together()
+        a_bad_micro_batch_on_one_rank_raises_on_all()
+        what_one_rank_raises_all_raise()
+        each_rank_goes_on_with_its_own_draws()
+        # Last, since MindSpore cannot index a Tensor after an error inside an eager gradient.
+        a_shape_that_one_ranks_network_refuses_raises_on_all()
+        os.chdir("..")
+    Path(f"done{get_rank()}").touch()
