@@ -25,6 +25,7 @@ from .hooks.checkpoints import CheckpointHook
 from .hooks.evaluation import EvaluationHook
 from .hooks.loggers import JsonLoggerHook, ProgressHook
 from .hooks.optimization import LrSchedulerHook, MixedPrecisionHook, OptimizerHook
+from .repeating import epoch_start_again
 from .signals import Interruption
 from .validation import Means, from_rank_0, mean_of
 
@@ -212,7 +213,7 @@ class Trainer:
             self._epoch_random = random_state.get()
         elif stage == "after_train_epoch":
             self._next = self.epoch + 1, 0, self.iter
-        with self._draws_of(stage):
+        with self._if_repeated(stage):
             for hook in self.hooks:
                 call(hook, stage, self)
             if stage == "before_train_epoch":
@@ -342,10 +343,10 @@ class Trainer:
         self.resumed |= bool(resume)
         self.step.set_epoch(self.epoch)
 
-    def _draws_of(self, stage: str) -> AbstractContextManager[None]:
-        """A stage that a resumed run goes through for a second time leaves the generators alone."""
+    def _if_repeated(self, stage: str) -> AbstractContextManager[None]:
+        """A stage that a resumed run goes through for a second time must not count twice."""
         if stage == "before_train_epoch" and self.inner_iter:
-            return random_state.replaying(self._epoch_random)
+            return epoch_start_again(self.hooks, self.step.rates, self._epoch_random)
         return random_state.replaying({}) if stage == "before_run" and self.iter else nullcontext()
 
     def _validate(self, batch: Any, means: Means, sharded: bool) -> None:

@@ -115,11 +115,17 @@ def augmenting_pipeline():
     return ms.dataset.GeneratorDataset(rows, ["x"])
 
 
+def indexed_pipeline():
+    return ms.dataset.GeneratorDataset(Drawing(np.random.random), ["x"], shuffle=True)
+
+
 def sharded_pipeline():
     return ms.dataset.NumpySlicesDataset({"x": numbers(16)}, num_shards=2, shard_id=0, shuffle=True)
 
 
-@pytest.mark.parametrize("data", [shuffling_itself, augmenting_pipeline, sharded_pipeline])
+@pytest.mark.parametrize(
+    "data", [shuffling_itself, augmenting_pipeline, indexed_pipeline, sharded_pipeline]
+)
 def test_random_data_that_is_read_up_to_its_place_goes_on_as_it_would_have(run, data):
     whole = run("whole", data, max_epochs=3)
     assert whole[:8] != whole[8:16]
@@ -141,6 +147,40 @@ def test_hooks_that_draw_go_on_as_they_would_have(run):
     whole = run("whole", *arguments)
     assert run("run", *arguments, crash=6) + run("run", *arguments) == whole
     assert draws[:8] == draws[8:]
+
+
+def test_the_start_of_an_epoch_does_not_count_twice(run):
+    class Sums(Hook):
+        def __init__(self):
+            self.sums = []
+
+        def before_train_epoch(self, trainer):
+            self.sums.append(0)
+
+        def after_train_iter(self, trainer):
+            self.sums[-1] += trainer.train_outputs["x"].asnumpy().sum().item()
+
+        def state_dict(self):
+            return self.sums
+
+        def load_state_dict(self, state):
+            self.sums = state
+
+    run("run", lambda: numbers(8), Sums(), crash=6)
+    run("run", lambda: numbers(8), resumed := Sums())
+    assert resumed.sums == [28, 28]
+
+
+def test_a_rate_that_a_repeated_start_of_an_epoch_changes_is_reported(tmp_path):
+    class Halve(Hook):
+        def before_train_epoch(self, trainer):
+            trainer.step.rates.scale(0.5)
+
+    trainer = echoing(tmp_path, numbers(4), Halve())
+    for stage in "before_train_epoch", "before_train_iter", "after_train_iter":
+        trainer.invoke_hook(stage)
+    with pytest.warns(UserWarning, match="changed a rate in before_train_epoch, which runs again"):
+        trainer.invoke_hook("before_train_epoch")
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"shuffle": False}])
