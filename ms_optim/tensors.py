@@ -6,6 +6,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
+from . import aclnn
 from ._mindspore.memory import no_grad
 from .offload.moments import InFile
 from .tuples import each
@@ -25,7 +26,7 @@ def store(on_cpu: bool, target: Parameter, value: Tensor) -> Tensor:
     """Graph code: round `value` to the type of `target`, and write it there."""
     if on_cpu and target.dtype == ms.bfloat16:
         return target.copy_(cast(ms.bfloat16, value))  # CPU has no Assign for bfloat16
-    return ops.assign(target, cast(target.dtype, value))
+    return aclnn.assign(target, cast(target.dtype, value))
 
 
 def parts_of(x: Tensor, widths: tuple[int, ...]) -> tuple[Tensor, ...]:
@@ -33,12 +34,8 @@ def parts_of(x: Tensor, widths: tuple[int, ...]) -> tuple[Tensor, ...]:
     if widths == (x.shape[1],):
         return (x,)
     if widths == (widths[0],) * len(widths) and widths[0] * len(widths) == x.shape[1]:
-        return ops.Split(1, len(widths))(x)
-    return each(ops.partial(_columns, x), _starts(widths), widths)
-
-
-def _columns(x: Tensor, start: int, width: int) -> Tensor:
-    return ops.Slice()(x, (0, start), (x.shape[0], width))
+        return aclnn.split(x, 1, len(widths))
+    return each(ops.partial(aclnn.narrow, x, 1), _starts(widths), widths)
 
 
 @ops.constexpr(reuse_result=False)

@@ -103,27 +103,30 @@ class Part:
             len(entries) + rest.index(n) if n in rest else n for n in range(len(entries))
         )
 
-    def directions(self, grads: Tensors, step: Tensor, zero: Tensor) -> Tensors:
-        grads = each(ops.partial(_after, zero), grads)
-        if not self.rest:
-            return grads
-        return pick(grads + self.advancing.directions(pick(grads, self.rest), step), self.places)
+    def directions(self, grads: Tensors, step: Tensor, factor: Any, zero: Tensor) -> Tensors:
+        found = (
+            self.advancing.directions(pick(grads, self.rest), step, factor, zero)
+            if self.rest
+            else ()
+        )
+        if len(found) == len(grads):
+            return found
+        return pick(each(ops.partial(_after, zero), grads) + found, self.places)
 
     def finish(
-        self, updates: Tensors, grads: Tensors, values: Tensors, step: Any, zero: Any
+        self, updates: Tensors, grads: Tensors, values: Tensors, step: Any, factor: Any, zero: Any
     ) -> Any:
         if not self.is_own:
-            self.directions(grads, step, zero)  # for the state alone
+            self.directions(grads, step, factor, zero)  # for the state alone
         if self.share is not None:
             updates, zero = self.share(updates, zero)
-        return ops.depend(
-            zero, self.subset.apply(self.view.whole(step, updates), self.scales, values)
-        )
+        updates = self.view.whole(step, updates)
+        return ops.depend(zero, self.subset.apply(updates, self.scales, values, zero))
 
 
 @ms.jit_class
 class Round:
-    """`round(grads, values, step, zero)` updates the parameters at `indices`."""
+    """`round(grads, values, step, factor, zero)` updates the parameters at `indices`."""
 
     def __init__(
         self, parts: Sequence[Part], owners: Sequence[Sequence[int]], state: State
@@ -143,14 +146,12 @@ class Round:
         shared = len(parts[0].layouts[0].ranks) > 1
         self.rows: Any = RowState(entries, owned, state, shared) if entries[0].row_slot else None
 
-    def __call__(self, grads: tuple[Tensors, ...], values: Tensors, step: Any, zero: Any) -> Tensor:
+    def __call__(self, grads: Any, values: Tensors, step: Any, factor: Any, zero: Any) -> Tensor:
         updates, rows = (), ()  # type: Tensors, Tensors
         if self.own is not None:
             part = self.parts[self.own]
-            updates = each(
-                ops.partial(cast, part.sent), part.directions(grads[self.own], step, zero)
-            )
-            updates = part.view.local(step, updates)
+            updates = part.directions(grads[self.own], step, factor, zero)
+            updates = part.view.local(step, each(ops.partial(cast, part.sent), updates))
             if self.exchange is not None:
                 updates, zero = self.exchange.gather(updates, zero)
             if self.transform is not None:
@@ -166,7 +167,7 @@ class Round:
         if self.rows is not None:
             zero = self.rows.write(rows, zero)
         for part, own in zip(self.parts, grads):
-            zero = part.finish(updates, own, values, step, zero)
+            zero = part.finish(updates, own, values, step, factor, zero)
         return zero
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from .. import checks
+from .. import aclnn, checks
 from ..integrations.mindformers.model import adapt
 from ..model.protocol import MuonModel, check_model
 from ..model.routing import MAX_LOGITS, Route, route_network
@@ -15,7 +15,7 @@ from ..native.kernel import choose_backend
 from ..offload import Offload
 from ..parallel import ShardLayout, on_cpu, world_size
 from ..parallel.agreement import compare
-from ..tensors import overwrite, widen
+from ..tensors import overwrite
 from ..tuples import each
 from . import arguments, hyperparameters, planner
 from .groups import GroupedOptimizer
@@ -24,6 +24,7 @@ from .replicas import plan_broadcasts
 from .rule import Rule, check_rule
 from .state import State, StateSlot, Storage, choose_dtype
 from .state_dict import load_state_dict
+from .subset import scaled
 from .summary import summarize
 from .update import Update
 
@@ -156,15 +157,21 @@ class Optimizer(GroupedOptimizer):
         """Update the parameters, from their gradients as one tuple or as separate arguments."""
         grads = _unpack(gradients)
         _check_in_graph(self._names, self._shapes, each(_describe, grads))
+        return self.scaled_step(grads, None)
+
+    def scaled_step(self, grads: tuple[Tensor, ...], factor: Tensor | None) -> Tensor:
+        """Graph code: update from `factor` times the gradients, without a copy of them all."""
         if self.ranks_differ:
             # The compiler would drop the reduction of a gradient that this rank does not use, and
             # start the others in the order of their use. So all of them come first, in one order.
-            reduced = ops.assign(self.global_step, ops.depend(self.global_step + 0, grads))
-            return ops.depend(ops.depend(self.zero, reduced), self.run(grads))
-        return self.run(grads)
+            reduced = aclnn.assign(self.global_step, ops.depend(self.global_step + 0, grads))
+            return ops.depend(ops.depend(self.zero, reduced), self.run(grads, factor))
+        return self.run(grads, factor)
 
-    def run(self, grads: tuple[Tensor, ...]) -> Tensor:
-        done = self.update(self.scale_grad(grads), self.settings())
+    def run(self, grads: tuple[Tensor, ...], factor: Tensor | None = None) -> Tensor:
+        if self.need_scale:
+            factor = self.reciprocal_scale if factor is None else factor * self.reciprocal_scale
+        done = self.update(grads, self.settings(), factor)
         if self.clip is not None:
             done = ops.depend(done, self.clip())
         for broadcast in self.broadcasts:
@@ -175,7 +182,7 @@ class Optimizer(GroupedOptimizer):
         """Graph code: the gradients over `loss_scale`, in float32, where small ones survive."""
         if not self.need_scale:
             return gradients
-        return each(ops.partial(_times, self.reciprocal_scale), gradients)
+        return each(ops.partial(scaled, self.reciprocal_scale), gradients)
 
     def __call__(self, *args: Any, gradients: Any = None) -> Tensor:
         grads = _unpack(args if gradients is None else (gradients,))
@@ -267,10 +274,6 @@ def _unpack(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
     if len(gradients) == 1 and isinstance(gradients[0], (tuple, list)):
         return tuple(gradients[0])
     return gradients
-
-
-def _times(factor: Tensor, gradient: Tensor) -> Tensor:
-    return widen(gradient) * factor
 
 
 def _describe(gradient: Any) -> Any:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn
 
+from .. import aclnn
 from ..tensors import overwrite
 from .sources import Source, UpdateIndex
 
@@ -51,7 +52,7 @@ class RateTable(nn.Cell):
         rates = self.evaluate()
         if self.records:
             for used, rate in zip(self.used, rates):
-                ops.assign(used, rate)
+                aclnn.assign(used, rate)
         return rates
 
     def evaluate(self) -> tuple[Tensor, ...]:

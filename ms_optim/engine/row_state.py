@@ -7,6 +7,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from .. import aclnn
 from ..parallel import group_name
 from ..parallel.collectives import zeros
 from ..tensors import parts_of
@@ -56,7 +57,7 @@ class RowState:
                 parts = parts + each(ops.partial(zeros, zero, ms.float32), self.gaps)
             total = self.sum(ops.depend(ops.concat(pick(parts, self.order)), zero))
             advanced = each(ops.reshape, parts_of(total.reshape(1, -1), self.sizes), self.shapes)
-        return ops.depend(zero, each(ops.assign, self.states, advanced))
+        return ops.depend(zero, each(aclnn.assign, self.states, advanced))
 
 
 def _first_matrix(entry: Entry) -> int:
@@ -67,7 +68,8 @@ def _first_matrix(entry: Entry) -> int:
 
 
 def _window(state: Tensor, window: Any) -> Tensor:
-    return state if state.shape == window[1] else ops.slice(state, (window[0], 0), window[1])
+    first, shape = window
+    return state if state.shape == shape else aclnn.narrow(state, 0, first, shape[0])
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
+from .. import aclnn
+
 # Where schedules keep their top rate: ours, then MindSpore's and MindFormers'.
 _PEAKS = ("peak", "max_lr", "lr", "learning_rate")
 
@@ -43,7 +45,7 @@ class ListedRates(LearningRateSchedule):
 
     def construct(self, global_step: Tensor) -> Tensor:
         index = ops.clip_by_value(global_step, 0, self.learning_rate.shape[0] - 1)
-        return ops.gather(self.learning_rate, index, 0)
+        return aclnn.take(self.learning_rate, index)
 
 
 class UpdateIndex(nn.Cell):

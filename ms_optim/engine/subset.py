@@ -6,9 +6,11 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
+from .. import aclnn
 from ..parallel import on_cpu
 from ..tensors import cast, store, widen
 from ..tuples import each, pick
+from . import fused
 from .plan import Entry
 from .rule import Tensors
 from .settings import Settings
@@ -19,7 +21,9 @@ from .state import State
 class Subset:
     """Holds what belongs to these entries, in tuples to map over.
 
-    `values` is the result of the settings, with a zero after it for what gets no decay.
+    `values` is the result of the settings, with a zero after it for what gets no decay. `factor`
+    multiplies the gradients, unless it is None. Nothing starts before `after` exists: an Ascend
+    runs a graph breadth first, and would otherwise hold all parameters' temporaries at once.
     """
 
     def __init__(self, entries: Sequence[Entry], state: State, settings: Settings) -> None:
@@ -30,57 +34,69 @@ class Subset:
         self.masters = tuple(state.masters[index] for index in self.indices)
         self.mastered = tuple(a is not b for a, b in zip(self.weights, self.masters))
         self.states = tuple(state.moments[index] for index in self.indices)
+        self.fused = tuple(fused.is_fused(entry, state) for entry in entries)
         self.rates = tuple(settings.rates[index] for index in self.indices)
         self.decays = tuple(
             settings.decays[entry.index] if entry.decays else settings.count for entry in entries
         )
 
-    def update(self, grads: Tensors, values: Tensors, step: Tensor) -> Tensors:
+    def update(self, grads: Tensors, values: Tensors, step: Any, factor: Any, after: Any) -> Any:
         """The whole step of rules that need no matrices."""
         settings = pick(values, self.rates), pick(values, self.decays)
-        targets = self.mastered, self.weights, self.masters, self.states
-        one = ops.partial(_update, self.on_cpu, step)
+        targets = self.fused, self.mastered, self.weights, self.masters, self.states
+        one = ops.partial(_update, self.on_cpu, step, factor, after)
         return each(one, self.rules, self.labels, grads, *settings, *targets)
 
-    def directions(self, grads: Tensors, step: Tensor) -> Tensors:
+    def directions(self, grads: Tensors, step: Tensor, factor: Any, after: Any) -> Tensors:
         """The first stage of matrix rules. It advances their state."""
-        one = ops.partial(_direction, self.on_cpu, step)
+        one = ops.partial(_direction, self.on_cpu, step, factor, after)
         return each(one, self.rules, self.labels, grads, self.states)
 
-    def apply(self, updates: Tensors, scales: tuple[float, ...], values: Tensors) -> Tensors:
+    def apply(self, updates: Tensors, scales: Any, values: Tensors, after: Any) -> Tensors:
         """Their last stage."""
         settings = pick(values, self.rates), pick(values, self.decays)
         targets = self.mastered, self.weights, self.masters
-        one = ops.partial(_apply, self.on_cpu)
+        one = ops.partial(_apply, self.on_cpu, after)
         return each(one, self.rules, self.labels, updates, scales, *settings, *targets)
 
 
 def _update(
     on_cpu: bool,
     step: Tensor,
+    factor: Tensor | None,
+    after: Tensor,
     rule: Any,
     label: str,
     grad: Tensor,
     rate: Tensor,
     decay: Tensor,
+    is_fused: bool,
     mastered: bool,
     weight: Parameter,
     master: Parameter,
     state: tuple[Parameter, ...],
 ) -> Tensor:
-    p = read(mastered, weight, master)
-    result = rule.update(p, widen(grad), _widened(state), rate, decay, step)
+    g = scaled(factor, ops.depend(grad, after))
+    if is_fused and not mastered:
+        return fused.update(rule, weight, g, state, rate, decay, step)
+    p = read(after, mastered, weight, master)
+    if is_fused:
+        g = ops.depend(g, aclnn.assign(master, p))
+        return store(on_cpu, weight, fused.update(rule, master, g, state, rate, decay, step))
+    result = rule.update(p, g, _widened(state), rate, decay, step)
     return write(on_cpu, mastered, weight, master, _kept(on_cpu, label, result, weight, state))
 
 
 def _direction(
-    on_cpu: bool, step: Tensor, rule: Any, label: str, grad: Tensor, state: tuple[Parameter, ...]
+    on_cpu: bool, step: Any, factor: Any, after: Any, rule: Any, label: str, grad: Any, state: Any
 ) -> Tensor:
-    return _kept(on_cpu, label, rule.direction(widen(grad), _widened(state), step), grad, state)
+    g = scaled(factor, ops.depend(grad, after))
+    return _kept(on_cpu, label, rule.direction(g, _widened(state), step), grad, state)
 
 
 def _apply(
     on_cpu: bool,
+    after: Tensor,
     rule: Any,
     label: str,
     update: Tensor,
@@ -91,9 +107,15 @@ def _apply(
     weight: Parameter,
     master: Parameter,
 ) -> Tensor:
-    p = rule.apply(read(mastered, weight, master), widen(update), rate * scale, rate * decay)
+    p = read(after, mastered, weight, master)
+    p = rule.apply(p, widen(update), rate * scale, rate * decay)
     check_shapes(label, "a weight", shape_of(p), weight.shape)
     return write(on_cpu, mastered, weight, master, p)
+
+
+def scaled(factor: Tensor | None, grad: Tensor) -> Tensor:
+    """A gradient in float32, times `factor` if there is one."""
+    return widen(grad) if factor is None else widen(grad) * factor
 
 
 def _widened(state: tuple[Parameter, ...]) -> Tensors:
@@ -147,8 +169,10 @@ def _check_count(label: str, found: int, wanted: int) -> None:
         raise ValueError(f"{label} returns {found} states for its {wanted} slots")
 
 
-def read(mastered: bool, weight: Parameter, master: Parameter) -> Tensor:
+def read(after: Tensor, mastered: bool, weight: Parameter, master: Parameter) -> Tensor:
     """The float32 weight. Where the master no longer rounds to it, someone has set the weight."""
+    # Its value, since MindSpore copies a Parameter that is loaded in two places.
+    weight = ops.depend(weight.value(), after)
     if not mastered:
         return widen(weight)
     seen, rounded = weight.astype(ms.float32), master.astype(weight.dtype)
@@ -160,4 +184,4 @@ def read(mastered: bool, weight: Parameter, master: Parameter) -> Tensor:
 def write(on_cpu: bool, mastered: bool, weight: Parameter, master: Parameter, value: Any) -> Tensor:
     done = store(on_cpu, weight, value)
     # Through `depend`, because MindSpore can lose a side effect whose result is not returned.
-    return ops.depend(ops.assign(master, cast(ms.float32, value)), done) if mastered else done
+    return ops.depend(aclnn.assign(master, cast(ms.float32, value)), done) if mastered else done

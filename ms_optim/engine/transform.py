@@ -7,6 +7,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from .. import aclnn
 from ..tensors import parts_of, widen
 from ..tuples import column, each, item, pick
 from .plan import Entry
@@ -102,7 +103,7 @@ def _stacked(tensors: Tensors, positions: tuple[int, ...]) -> Tensor:
 
 
 def _unstacked(block: Tensor, count: int) -> Tensors:
-    return (block,) if count == 1 else ops.Split(0, count)(block)
+    return (block,) if count == 1 else aclnn.split(block, 0, count)
 
 
 def _split(split: Any, key: Any, block: Tensor, batches: Any) -> Tensors:

@@ -9,25 +9,28 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from .. import checks
+from .. import aclnn, checks
 from ..native.plan import has_kernel
 from ..offload.moments import InFile
-from ..parallel.owners import MOST_UPDATED_AT_ONCE
+from ..parallel.owners import in_turns
 from ..tuples import each, pick
 from . import hyperparameters
+from .fused import is_fused
 from .matrices import plan_matrices, shares_work
 from .native_update import NativeUpdate
 from .plan import Entry
 from .rule import Tensors
 from .settings import Settings
 from .state import State
-from .subset import Subset
+from .subset import Subset, scaled
 
 _LAST_STEP = checks.INT32_MAX - 2  # the count stops here; schedules add up to two to it
 
 
 class Update(nn.Cell):
-    """`update(gradients, values)` does one step, given the result of the settings.
+    """`update(gradients, values, factor)` does one step, given the result of the settings.
+
+    The gradients are multiplied by `factor` as their turn comes, unless it is None.
 
     It returns a float32 zero, which exists once the step is done.
 
@@ -53,14 +56,12 @@ class Update(nn.Cell):
         if whole or advanced:
             self.native = NativeUpdate(whole, advanced, state, settings, momenta)
         self.is_one_kernel = bool(whole) and not rest
-        self.runs_on.update((entry.index, _describe(entry)) for entry in rest)
+        self.runs_on.update((entry.index, _describe(entry, state)) for entry in rest)
 
         rest = self._following_momenta(rest, momenta)
         plain = [entry for entry in rest if not entry.needs_matrices]
-        self.subsets = tuple(
-            Subset(plain[start : start + MOST_UPDATED_AT_ONCE], state, settings)
-            for start in range(0, len(plain), MOST_UPDATED_AT_ONCE)
-        )
+        turns = in_turns([entry.layout.local_shape for entry in plain], bucket_size)
+        self.subsets = tuple(Subset([plain[n] for n in turn], state, settings) for turn in turns)
         rounds, self.owners = plan_matrices(
             [entry for entry in rest if entry.needs_matrices],
             state,
@@ -93,24 +94,28 @@ class Update(nn.Cell):
             result.append(entry)
         return result
 
-    def construct(self, grads: Tensors, values: Tensors) -> Tensor:
+    def construct(self, grads: Tensors, values: Tensors, factor: Tensor | None = None) -> Tensor:
         if self.native is None:
             count = ops.minimum(self.global_step, _LAST_STEP - 1) + 1
         else:
-            results = self.native(grads, values)
+            results = self.native(
+                grads if factor is None else each(ops.partial(scaled, factor), grads), values
+            )
             if self.is_one_kernel:
                 return results[-1].astype(ms.float32).reshape(())
             grads, count = grads + results[:-1], self.global_step + results[-1]
         step = (count - self.first_step).astype(ms.float32).reshape(())
         zero = (step < 0).astype(ms.float32)  # which the compiler cannot take for a constant
         if self.momenta:
-            each(ops.assign, self.momenta, pick(values, self.momentum_places))
+            each(aclnn.assign, self.momenta, pick(values, self.momentum_places))
         values = values + self.no_decay
         for subset in self.subsets:
-            zero = ops.depend(zero, subset.update(pick(grads, subset.indices), values, step))
+            zero = ops.depend(
+                zero, subset.update(pick(grads, subset.indices), values, step, factor, zero)
+            )
         for stage, sources in zip(self.rounds, self.sources):
-            zero = stage(each(ops.partial(pick, grads), sources), values, step, zero)
-        return ops.depend(zero, ops.assign(self.global_step, ops.depend(count, zero)))
+            zero = stage(each(ops.partial(pick, grads), sources), values, step, factor, zero)
+        return ops.depend(zero, aclnn.assign(self.global_step, ops.depend(count, zero)))
 
 
 def _scheduled_momenta(entries: Sequence[Entry], settings: Settings) -> dict[int, int]:
@@ -148,7 +153,9 @@ def _is_in_file(entry: Entry, state: State) -> bool:
     return True
 
 
-def _describe(entry: Entry) -> str:
+def _describe(entry: Entry, state: State) -> str:
+    if is_fused(entry, state):
+        return "fused"
     if entry.rule.backend != "native" or not hasattr(entry.rule, "newton_schulz"):
         return "graph"
     return "graph, native iteration" + (" if called" if entry.rule.overrides_transform else "")

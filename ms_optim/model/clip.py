@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from mindspore import ParameterTuple, Tensor, nn, ops
 
+from .. import aclnn
 from ..parallel import ShardLayout, groups, shapes_are_global
 from ..parallel.collectives import AllGather
 from ..parallel.local import LocalView
@@ -80,10 +81,10 @@ def _places(known: tuple[str, ...], names: tuple[str, ...]) -> tuple[int, ...]:
 
 def _scaled(table: Tensor, weight: Tensor, lookup: Tensor, view: Any) -> Tensor:
     (shard,) = view.local(table, (weight,))
-    return view.whole(table, (shard * ops.gather(table, lookup, 0),))[0]
+    return view.whole(table, (shard * aclnn.take(table, lookup),))[0]
 
 
 def _reset(largest: Tensor, start: int, running: Any, latest: Any) -> Tensor:
-    seen = ops.slice(largest, (start,), running.shape)
-    ops.assign(latest, seen)
-    return ops.assign(running, ops.depend(ops.zeros_like(seen), seen))
+    seen = aclnn.narrow(largest, 0, start, running.shape[0])
+    aclnn.assign(latest, seen)
+    return aclnn.assign(running, ops.depend(ops.zeros_like(seen), seen))

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import Tensor, ops
 
-from ..tensors import cast
+from .. import aclnn
+from ..tensors import cast, widen
 from .coefficients import Triple, with_restarts
 
 _PRODUCT = ops.BatchMatMul()
 _BY_TRANSPOSE = ops.BatchMatMul(transpose_b=True)
 _TRANSPOSE_BY = ops.BatchMatMul(transpose_a=True)
+_CENTRE, _EARLY = 0.75, 2  # the Gram matrix's eigenvalues lie around this, after so many steps
 
 
 @ms.jit_class
@@ -59,6 +62,8 @@ class Iteration:
         Z and Q are held without their multiples of I, a and α. No identity is then stored, and
         rounding does not fall on a large diagonal.
         """
+        if self.dtype == ms.bfloat16:
+            return self.iterate_in_bfloat16(x, gram_form)
         fresh, alpha, r, q = True, 1.0, x, x
         for a, b, c, restart in self.steps:
             if fresh:
@@ -78,11 +83,37 @@ class Iteration:
                 x = self.add_product(alpha, x, 1.0, q, x)
         return x
 
+    def iterate_in_bfloat16(self, x: Tensor, gram_form: bool) -> Tensor:
+        """The same with the whole of Z, which is summed in float32.
+
+        An accelerator rounds each term of a·X + Z·X, even in Baddbmm, and the terms cancel. So do
+        those of Z, unless it is expanded around R's eigenvalues.
+        """
+        index = ops.depend(_counting(min(x.shape[1:])), x)  # or it would be held from the start
+        identity = (index.reshape(-1, 1) == index).astype(ms.float32)
+        fresh, r, q = True, x, x
+        for n, (a, b, c, restart) in enumerate(self.steps):
+            if fresh:
+                r = self.gram(x)
+            h, wide = 0.0 if n < _EARLY else _CENTRE, widen(r)
+            z = wide * (b + 2 * c * h)
+            if c != 0:
+                s = cast(x.dtype, aclnn.add_multiple(wide, -h, identity)) if h else r
+                z = aclnn.add_multiple(z, c, widen(_PRODUCT(s, s)))
+            z = cast(x.dtype, aclnn.add_multiple(z, a - c * h * h, identity))
+            q = z if fresh else _PRODUCT(z, q)
+            fresh = restart or not gram_form
+            if fresh:
+                x = _BY_TRANSPOSE(x, q) if x.shape[1] > x.shape[2] else _PRODUCT(q, x)
+            else:
+                r = _PRODUCT(_PRODUCT(z, r), z)
+        return x
+
     def as_mindformers(self, x: Tensor) -> Tensor:
         """The standard form, rounded to bfloat16 wherever MindFormers rounds on Ascend."""
         r = self.rounded
         x = r(x)
-        x = r(x / r(r(ops.sqrt(r(ops.ReduceSum(True)(self.by_rows(r(x * x)), (1, 2))))) + 1e-7))
+        x = r(x / r(r(ops.sqrt(r(aclnn.reduce_sum(self.by_rows(r(x * x)), (1, 2), True)))) + 1e-7))
         for a, b, c, _ in self.steps:
             gram = r(self.gram(x))
             z = r(gram * b)
@@ -97,7 +128,7 @@ class Iteration:
         return _TRANSPOSE_BY(x, x) if x.shape[1] > x.shape[2] else _BY_TRANSPOSE(x, x)
 
     def add_product(self, beta: float, x: Tensor, alpha: float, left: Any, right: Any) -> Tensor:
-        """β·x + α·left·right. On Ascend it is one operator, which rounds once."""
+        """β·x + α·left·right. On Ascend it is one launch."""
         if self.fuses:
             return ops.auto_generate.baddbmm_op(x, left, right, beta, alpha)
         product = _PRODUCT(self.rounded(left), self.rounded(right))
@@ -111,6 +142,11 @@ class Iteration:
         return ops.ReduceSum(True)(x, 2) if self.emulates else x
 
 
+@ops.constexpr(reuse_result=False)
+def _counting(count: int) -> Tensor:
+    return Tensor(np.arange(count, dtype=np.int32))
+
+
 def _row_means(x: Tensor) -> Tensor:
     """As a product, which a CPU does ten times as fast as MindSpore's reductions."""
     count, rows, columns = x.shape
@@ -120,7 +156,7 @@ def _row_means(x: Tensor) -> Tensor:
 
 def total(x: Tensor) -> Tensor:
     """Each matrix's sum. By rows first: one long float32 sum would lose digits."""
-    return ops.ReduceSum(True)(ops.ReduceSum(True)(x, 2), 1)
+    return aclnn.reduce_sum(aclnn.reduce_sum(x, (2,), True), (1,), True)
 
 
 def divide(x: Tensor, by: Tensor) -> Tensor:

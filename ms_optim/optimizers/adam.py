@@ -5,7 +5,7 @@ from typing import Any
 
 from mindspore import Tensor, ops
 
-from .. import checks
+from .. import aclnn, checks
 from ..engine import arguments
 from ..engine.optimizer import Optimizer
 from ..engine.rule import Rule, Tensors
@@ -23,8 +23,8 @@ class MomentRule(Rule):
         self.bias_correction = checks.flag("bias_correction", bias_correction)
 
     def moments(self, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        beta1, beta2 = self.betas
-        return beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * (g * g)
+        v = aclnn.blend_square(self.betas[1], v, g)
+        return aclnn.blend(self.betas[0], m, ops.depend(g, v)), v  # in turn, for fewer temporaries
 
     def correction(self, beta: Any, step: Tensor) -> Tensor:
         """1 − βᵗ. Taken plainly in float32, it would be off by 1e-5 for β = 0.999."""
@@ -43,6 +43,8 @@ class AdamRule(MomentRule):
 
     On a CPU, a kernel runs in place of this exact class. To change the rule, subclass it.
     """
+
+    fused = False  # whether on an Ascend MindSpore's fused AdamW does so
 
     def __init__(
         self,
@@ -74,6 +76,7 @@ class AdamRule(MomentRule):
         root = ops.sqrt(self.correction(self.betas[1], step))
         rate = lr * root / self.correction(self.betas[0], step)
         change = rate * (m / (ops.sqrt(state[-1]) + self.eps * root))
+        p = ops.depend(p, change)
         return p - (change + lr * wd * p if self.decoupled else change), state
 
 
@@ -102,7 +105,7 @@ class Adam(Optimizer):
         max_exp_avg_sq: Each parameter's largest v with `amsgrad`, and otherwise its v.
     """
 
-    _rule_type = AdamRule
+    _rule_type, _fused = AdamRule, False
 
     def __init__(
         self,
@@ -126,6 +129,7 @@ class Adam(Optimizer):
             amsgrad=amsgrad,
             maximize=maximize,
         )
+        rule.fused = self._fused
         super().__init__(params, rule, learning_rate, weight_decay, **options)
         self.exp_avg, self.exp_avg_sq = self.state_of("adam_m"), self.state_of("adam_v")
         self.max_exp_avg_sq = self.state_of(rule.slots[-1])

@@ -16,8 +16,9 @@ class AdamW(Adam):
     """`Adam` with decoupled weight decay (Loshchilov and Hutter).
 
     Args:
-        use_fused: Keep the state as MindFormers' fused AdamW does, under its names and with a
-            `global_step` that starts at -1. The update is the same.
+        use_fused: On an Ascend, run MindSpore's fused kernel where the state and the weight or its
+            master are float32. On any device, keep the state as MindFormers' fused AdamW does,
+            under its names and with a `global_step` that starts at -1.
         swap: The same as `offload=Offload("all")`.
 
     The other arguments are `Adam`'s. `beta1`, `beta2` and `eps` are Tensors that show the values
@@ -44,7 +45,8 @@ class AdamW(Adam):
         if "adam_w_mode" in options:
             raise TypeError("AdamW always decouples its decay; 'adam_w_mode' is an option of Adam")
         if checks.flag("use_fused", use_fused):
-            self.__dict__.update(first_step=-1, _prefixes=FUSED_PREFIXES)  # before Cell.__init__
+            # Before Cell.__init__.
+            self.__dict__.update(first_step=-1, _prefixes=FUSED_PREFIXES, _fused=True)
         if checks.flag("swap", swap):
             if offload is not None and getattr(offload, "budget", None) != "all":
                 raise ValueError(f"swap=True means Offload('all'), but offload is {offload!r}")

@@ -4,6 +4,7 @@ from typing import Any
 
 from mindspore import Tensor, ops
 
+from .. import aclnn
 from ..engine import arguments
 from ..engine.optimizer import Optimizer
 from ..engine.rule import Rule, Tensors
@@ -21,8 +22,8 @@ class LionRule(Rule):
         self, p: Tensor, g: Tensor, state: Tensors, lr: Tensor, wd: Tensor, step: Tensor
     ) -> tuple[Tensor, Tensors]:
         (m,), (beta1, beta2) = state, self.betas
-        p = p * (1 - lr * wd) - lr * ops.sign(beta1 * m + (1 - beta1) * g)
-        return p, (beta2 * m + (1 - beta2) * g,)
+        p = p * (1 - lr * wd) - lr * ops.sign(aclnn.blend(beta1, m, g))
+        return p, (aclnn.blend(beta2, m, g),)
 
 
 class Lion(Optimizer):

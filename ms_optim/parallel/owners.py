@@ -17,6 +17,7 @@ Round = dict[int, list[int]]
 # The compiler's work on a tuple grows with the square of its length. The first limit is for the
 # tensors of one collective, and is higher since each collective has a latency of its own.
 _MOST_IN_A_BUCKET, MOST_UPDATED_AT_ONCE = 64, 32
+_TURNS, _LEAST_IN_A_TURN = 64, 1 << 20
 
 
 def matrix_shape(layout: ShardLayout) -> tuple[int, ...]:
@@ -104,6 +105,21 @@ def in_buckets(shapes: Sequence[tuple[int, ...]], bucket_size: int) -> list[list
         room = max(bucket_size, math.prod(shapes[queue[0]]))
         buckets.append(_take(queue, shapes, room, _MOST_IN_A_BUCKET))
     return buckets
+
+
+def in_turns(shapes: Sequence[tuple[int, ...]], bucket_size: int) -> list[list[int]]:
+    """Buckets for elementwise work, which is done on one after another.
+
+    Larger ones spare no operators, so they are only as large as keeps their number, and the time
+    to compile them, down. The smallest tensors go first: their gradients make room for the rest.
+    Among equals the last go first, as their gradients are the first to exist.
+    """
+    sizes = list(map(math.prod, shapes))
+    room = min(bucket_size, max(sum(sizes) // _TURNS, _LEAST_IN_A_TURN))
+    queue, turns = deque(sorted(range(len(shapes)), key=lambda i: (sizes[i], -i))), []
+    while queue:
+        turns.append(sorted(_take(queue, shapes, max(room, sizes[queue[0]]), MOST_UPDATED_AT_ONCE)))
+    return turns
 
 
 def _take(queue: deque[int], shapes: Sequence[tuple[int, ...]], room: int, most: int) -> list[int]:

@@ -7,7 +7,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
-from .. import checks
+from .. import aclnn, checks
 from . import arguments
 
 
@@ -48,7 +48,7 @@ class MultiStepLR(LearningRateSchedule):
 
     def construct(self, global_step: Tensor) -> Tensor:
         reached = (global_step.reshape(()) >= self.milestones).astype(ms.int32).sum(dtype=ms.int32)
-        return ops.gather(self.rates, reached, 0).reshape(global_step.shape)
+        return aclnn.take(self.rates, reached).reshape(global_step.shape)
 
 
 class LinearLR(LearningRateSchedule):

@@ -71,7 +71,7 @@ class Interpreter:
 def _operate(node: Node, inputs: Sequence[Any]) -> Any:
     with np.errstate(all="ignore"):
         result = operators.function_of(node)(*inputs)
-        if node.kind in operators.BOOKKEEPING:
+        if node.kind in operators.BOOKKEEPING or node.kind == "AdamW":  # which has written
             return result
         if operators.writes(node.kind):
             target, declared = inputs[0], node.type

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-# MindSpore reads this as it loads. It then logs each operator's kernel, and each node's stream.
+# MindSpore reads this as it loads. It then logs the kernel that it builds for each node.
 LOGGING = {"MS_SUBMODULE_LOG_v": "{DEVICE:1}"}
+_LIBRARIES = {"opapi": "aclnn", "acl": "aclop"}
 _NO_LAUNCH = ("Reshape", "ReshapeExt", "ExpandDims", "Squeeze", "ConditionGather")
 
 
@@ -17,7 +18,7 @@ class Kernel:
     """One launch.
 
     Attributes:
-        library: "aclnn"; "aclop", the slower way of operators without one; "hccl"; "host"; or "".
+        library: "aclnn"; "aclop", the slower way of operators without one; "hccl"; "host"; or "rt".
     """
 
     operator: str
@@ -39,8 +40,10 @@ def launched_kernels(step: Callable[[], Any]) -> list[Kernel]:
             os.close(stderr)
         file.seek(0)
         log = file.read()
-    libraries = dict(re.findall(r"(\w+) select (\w+) kernel", log))
-    if not (names := re.findall(r"Set stream id by [\w ]+ for node \S*?(\w+)-op\d+\s", log)):
+    if not (found := re.findall(r"kernel opname:(\w+), kernel type:(\w+)_kernel", log)):
         raise RuntimeError("no kernel was logged; use a new step, under log_kernels=True")
-    launched = [name for name in names if name not in _NO_LAUNCH and not name.endswith("View")]
-    return [Kernel(name, libraries.get(name, "")) for name in launched]
+    return [
+        Kernel(name, _LIBRARIES.get(kind, kind))
+        for name, kind in found
+        if name not in _NO_LAUNCH and not name.endswith("View")
+    ]

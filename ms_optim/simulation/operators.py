@@ -6,6 +6,7 @@ The interpreter then rounds each result to its declared type.
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,23 @@ def _product(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = Fals
 
 def _product_and_sum(x: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
     return beta * _wide(x) + alpha * _product(a, b)
+
+
+def _in_steps(rounded: Any, x: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    """Baddbmm on Atlas A2 and A3: two multiples, a product and a sum, and each is rounded."""
+    return _wide(rounded(beta * _wide(x))) + rounded(alpha * _wide(rounded(_product(a, b))))
+
+
+def _adamw(p: Any, m: Any, v: Any, largest: Any, g: Any, done: Any, *settings: Any) -> Any:
+    """MindSpore's fused AdamW, which works in place."""
+    rate, beta1, beta2, decay, eps, amsgrad, maximize = settings
+    g, step = -g if maximize else g, done.item() + 1
+    m[...], v[...] = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * g * g
+    if amsgrad:
+        np.maximum(largest, v, out=largest)
+    root = np.sqrt((largest if amsgrad else v) / (1 - beta2**step)) + eps
+    p[...] = p * (1 - rate * decay) - rate / (1 - beta1**step) * m / root
+    return p, m, v
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,6 +160,7 @@ PRODUCTS = _by_name(
 _ELEMENTWISE = _by_name(
     {
         "Cast Identity TensorMove Contiguous Clone ScalarToTensor TupleToTensor": _first,
+        "TensorToScalar": lambda x: x.item(),
         "Add": np.add,
         "Sub": np.subtract,
         "AddExt AddScalar": lambda a, b, alpha=1: a + alpha * b,
@@ -253,6 +272,7 @@ _WRITES = _by_name(
         "InplaceMul InplaceMuls": lambda old, x, *_: old * x,
         "InplaceDiv InplaceDivs": lambda old, x, *_: old / x,
         "InplaceZero": lambda *_: 0,
+        "AdamW": _adamw,
     }
 )
 # These take the node's attributes first.
@@ -274,6 +294,8 @@ def function_of(node: Node) -> Callable[..., Any]:
     """The function of a node's inputs that gives its result."""
     if node.kind in _WITH_SETTINGS:
         return lambda *inputs: _WITH_SETTINGS[node.kind](node.settings, *inputs)
+    if node.kind == "Baddbmm":
+        return partial(_in_steps, node.type.store)  # type: ignore[union-attr]
     if node.kind not in _PLAIN:
         raise UnknownOperatorError(node)
     return _PLAIN[node.kind]

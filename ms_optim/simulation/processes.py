@@ -71,6 +71,7 @@ def _spawn_leader(
     ours: Connection, theirs: Connection, folder: str, environment: Mapping[str, str]
 ) -> Callable[[], Any]:
     preparation = spawn.get_preparation_data("leader")
+    preparation["sys_path"] += filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     # This file is run by its path, so that it needs no `sys.path` to start.
     start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__leader__')"
     with open(os.path.join(folder, "log"), "ab") as log:

@@ -4,6 +4,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
+from .. import aclnn
 from ..tensors import overwrite, widen
 
 
@@ -30,8 +31,8 @@ class Accumulator(nn.Cell):
 
     def add(self, loss: Tensor, grads: tuple[Tensor, ...]) -> None:
         """Graph code: add a micro-batch."""
-        ops.assign(self.loss, self.loss + loss)
-        ops.assign(self.weight, self.weight + 1)
+        aclnn.assign(self.loss, self.loss + loss)
+        aclnn.assign(self.weight, self.weight + 1)
         if self.active:
             ops.HyperMap()(_add, self.sums, grads)
 
@@ -39,13 +40,13 @@ class Accumulator(nn.Cell):
         """Graph code: the same, `weight` times."""
         # The mean over no tokens is NaN, which a product with 0 would not remove.
         if ops.logical_and(weight > 0, ops.isfinite(weight)):
-            ops.assign(self.loss, self.loss + weight * loss)
-            ops.assign(self.weight, self.weight + weight)
+            aclnn.assign(self.loss, self.loss + weight * loss)
+            aclnn.assign(self.weight, self.weight + weight)
             ops.HyperMap()(ops.partial(_add_weighted, weight), self.sums, grads)
 
     def clear(self) -> None:
         """Graph code: start over."""
-        ops.HyperMap()(_clear, self.sums + (self.loss, self.weight))
+        ops.HyperMap()(aclnn.clear, self.sums + (self.loss, self.weight))
 
     def discard(self) -> None:
         """The same from Python."""
@@ -62,12 +63,8 @@ def new_sums(weights: ParameterTuple) -> list[Parameter]:
 
 
 def _add(total: Parameter, grad: Tensor) -> Tensor:
-    return ops.assign_add(total, widen(grad))
+    return aclnn.assign_add(total, widen(grad))
 
 
 def _add_weighted(weight: Tensor, total: Parameter, grad: Tensor) -> Tensor:
-    return ops.assign_add(total, weight * widen(grad))
-
-
-def _clear(total: Parameter) -> Tensor:
-    return ops.assign(total, ops.zeros_like(total))
+    return aclnn.assign_add(total, weight * widen(grad))

@@ -3,6 +3,7 @@
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
+from .. import aclnn
 from ..model.routing import MAX_LOGITS
 from .precision import NORMS
 
@@ -32,7 +33,7 @@ class Buffers(nn.Cell):
     def keep(self) -> None:
         """Graph code: remember the statistics."""
         if self.any:
-            ops.HyperMap()(ops.assign, self.kept, self.live)
+            ops.HyperMap()(aclnn.assign, self.kept, self.live)
 
     def keep_if(self, first: Tensor) -> None:
         """Graph code: the same, if this micro-batch is an update's `first`."""
@@ -42,8 +43,8 @@ class Buffers(nn.Cell):
     def restore(self) -> None:
         """Graph code: go back to what was remembered."""
         if self.any:
-            ops.HyperMap()(ops.assign, self.live, self.kept)
+            ops.HyperMap()(aclnn.assign, self.live, self.kept)
 
 
 def _copy_if(condition: Tensor, target: Parameter, source: Parameter) -> Tensor:
-    return ops.assign(target, ops.where(condition, source, target))
+    return aclnn.assign(target, ops.where(condition, source, target))

@@ -10,6 +10,7 @@ from typing import Any
 
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
+from .. import aclnn
 from .._mindspore.graphs import Graph
 from ..tuples import each
 from .accumulation import Accumulator
@@ -145,4 +146,4 @@ def _shaped(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _mean(loss: Tensor | Parameter) -> Tensor:
-    return loss.mean() if loss.ndim else loss
+    return aclnn.reduce_mean(loss) if loss.ndim else loss

@@ -7,7 +7,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 
-from .. import checks
+from .. import aclnn, checks
 
 # An infinite scale could never be halved back to a finite one.
 _LARGEST = 2.0**127
@@ -75,9 +75,11 @@ class Scaler(nn.Cell):
         scale = ops.select(grow, ops.minimum(self.scale * 2, _LARGEST), self.scale)
         scale = ops.select(shrink, ops.maximum(self.scale / 2, self.minimum), scale)
         forget = finite if self.consecutive else grow
-        ops.assign(self.scale, scale)
-        ops.assign(self.good_updates, ops.select(grow, ops.zeros_like(good_updates), good_updates))
-        ops.assign(self.overflows, ops.select(forget, ops.zeros_like(overflows), overflows))
+        aclnn.assign(self.scale, scale)
+        aclnn.assign(
+            self.good_updates, ops.select(grow, ops.zeros_like(good_updates), good_updates)
+        )
+        aclnn.assign(self.overflows, ops.select(forget, ops.zeros_like(overflows), overflows))
         return scale
 
 

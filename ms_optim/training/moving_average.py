@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
+from .. import aclnn
 from ..tensors import overwrite, widen
 
 
@@ -38,7 +39,7 @@ class MovingAverage(nn.Cell):
         share = self.first_share / -ops.expm1(count.astype(ms.float32) * self.log_decay)
         share = ops.select(count == 1, ops.ones_like(share), share)
         ops.Map()(ops.partial(_move, share), self.averages, self.weights)
-        ops.assign(self.count, count)
+        aclnn.assign(self.count, count)
         return count
 
     @contextmanager
@@ -60,4 +61,4 @@ class MovingAverage(nn.Cell):
 
 
 def _move(share: Tensor, average: Parameter, weight: Parameter) -> Tensor:
-    return ops.assign_add(average, share * (widen(weight) - average))
+    return aclnn.assign_add(average, share * (widen(weight) - average))

@@ -2,19 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import Tensor, nn, ops
 
+from .. import aclnn
 from ..native.kernel import Kernel
 from ..parallel import ShardLayout
+from ..tensors import widen
+from ..tuples import each
 
 # Times this, the largest float32 has a square of 8e28.
 _SHRINK = 2.0**-80
+_TURNS = 16  # norms that need temporaries are taken in so many runs, one after another
 
 
 class GlobalNorm(nn.Cell):
-    """The p-norm of averaged float32 gradients, and the vector of each one's own p-norm.
+    """The p-norm of averaged gradients, and the vector of each one's own p-norm.
 
     The first is the same number on every rank, and the second is of this rank's shards. A 2-norm
     is finite only if all its entries are, so it is also the test of overflow.
@@ -24,6 +30,10 @@ class GlobalNorm(nn.Cell):
         super().__init__(auto_prefix=False)
         self.order, self.kernel, self.shares = float(order), None, None
         self.one, self.large = Tensor(1, ms.float32), Tensor(1 / _SHRINK, ms.float32)
+        ends = np.cumsum([math.prod(layout.local_shape) for layout in layouts])
+        room = max(int(ends[-1]) // _TURNS, 1 << 20)
+        starts = np.unique(np.maximum(ends - 1, 0) // room, return_index=True)[1].tolist()
+        self.runs = tuple(zip(starts, [*starts[1:], len(layouts)]))
         if native and order == 2:
             self.kernel = Kernel("mso_global_norm", [((1 + len(layouts),), ms.float32)])
         if any(layout.sharded for layout in layouts):
@@ -42,26 +52,49 @@ class GlobalNorm(nn.Cell):
             found = self.kernel(*grads)[0]
             return ops.slice(found, (0,), (1,)).reshape(()), ops.slice(found, (1,), (len(grads),))
         if self.order != 2:
-            norms = ops.stack(ops.HyperMap()(ops.partial(_norm, self.order), grads))
+            norms = self.in_turn(ops.partial(_norm, self.order), grads)
             return _norm(self.order, norms), norms
-        sums, unit = ops.Stack()(ops.HyperMap()(_sum_of_squares, grads)), self.one
-        if ops.isinf(ops.ReduceSum()(sums)):  # the square of a finite entry may have overflowed
-            sums, unit = ops.Stack()(ops.HyperMap()(_sum_of_shrunk_squares, grads)), self.large
-        return ops.sqrt(ops.ReduceSum()(sums)) * unit, ops.sqrt(sums) * unit
+        sums, unit = self.sums_of_squares(grads), self.one
+        if ops.isinf(aclnn.reduce_sum(sums)):  # the square of a finite entry may have overflowed
+            sums, unit = self.in_turn(_sum_of_shrunk_squares, grads), self.large
+        return ops.sqrt(aclnn.reduce_sum(sums)) * unit, ops.sqrt(sums) * unit
+
+    def sums_of_squares(self, grads: tuple[Tensor, ...]) -> Tensor:
+        if aclnn.on_ascend():  # one kernel for each, and no temporary
+            return ops.square(aclnn.stack(each(_two_norm, grads)))
+        return self.in_turn(_sum_of_squares, grads)
+
+    def in_turn(self, function: Any, grads: tuple[Tensor, ...]) -> Tensor:
+        """The vector of a function of each gradient."""
+        parts: tuple[Tensor, ...] = ()
+        for start, stop in self.runs:
+            own = grads[start:stop]
+            if parts:
+                own = each(ops.partial(_after, parts[-1]), own)
+            parts = parts + (aclnn.stack(each(function, own)),)
+        return parts[0] if len(parts) == 1 else ops.concat(parts)
+
+
+def _after(done: Tensor, grad: Tensor) -> Tensor:
+    return ops.depend(grad, done)
+
+
+def _two_norm(value: Tensor) -> Tensor:
+    return ops.auto_generate.linalg_vector_norm_op(value, 2.0, None, False, ms.float32)
 
 
 def _sum_of_squares(value: Tensor) -> Tensor:
-    return ops.ReduceSum()(ops.square(value))
+    return aclnn.reduce_sum(ops.square(widen(value)))
 
 
 def _sum_of_shrunk_squares(value: Tensor) -> Tensor:
-    return _sum_of_squares(value * _SHRINK)
+    return _sum_of_squares(widen(value) * _SHRINK)
 
 
 def _norm(order: float, value: Tensor) -> Tensor:
-    sizes = ops.abs(value)
+    sizes = ops.abs(widen(value))
     largest = ops.amax(sizes)
     if order == math.inf:
         return largest
     unit = ops.maximum(largest, 1e-30)  # powers of scaled gradients would soon overflow
-    return unit * ops.pow(ops.ReduceSum()(ops.pow(sizes / unit, order)), 1 / order)
+    return unit * ops.pow(aclnn.reduce_sum(ops.pow(sizes / unit, order)), 1 / order)

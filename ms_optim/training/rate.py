@@ -3,8 +3,9 @@
 from typing import Any
 
 import mindspore as ms
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn
 
+from .. import aclnn
 from ..engine.sources import Source
 from .adapter import Adapter
 
@@ -35,18 +36,18 @@ class Rate(nn.Cell):
         if self.schedule is not None:
             rate = self.schedule(self.position)
             for source, ratio in zip(self.table.sources, self.ratios):
-                ops.assign(source.value, rate * ratio)
+                aclnn.assign(source.value, rate * ratio)
         # Ours evaluate the table in their update. A stock optimizer reads only the constants.
         if self.stock:
             rates = self.table()
             if self.scheduled:
                 for source, rate in zip(self.table.sources, rates):
-                    ops.assign(source.value, rate)
+                    aclnn.assign(source.value, rate)
 
     def advance(self) -> None:
         """Graph code: count an update that was carried out."""
         if self.advances:
-            ops.assign(self.position, self.position + 1)
+            aclnn.assign(self.position, self.position + 1)
 
     def skip(self) -> None:
         """Graph code: record the rates that a skipped update would have had."""

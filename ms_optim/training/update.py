@@ -6,6 +6,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from .. import aclnn
+from ..engine.optimizer import Optimizer
 from ..offload.moments import InFile
 from ..parallel import ShardLayout
 from ..tensors import cast, widen
@@ -53,6 +55,12 @@ class Update(nn.Cell):
         self.other_norm = None if norm_type == 2 else GlobalNorm(layouts, norm_type, False)
         self.types = tuple(weight.dtype for weight in optimizer.weights)
         self.narrows = optimizer.is_stock and set(self.types) != {ms.float32}
+        # There the optimizer widens and scales one bucket at a time. Elsewhere its call has duties.
+        self.hands_over = (
+            aclnn.on_ascend()
+            and ms.get_context("mode") == ms.GRAPH_MODE
+            and type(optimizer.cell).construct is Optimizer.construct
+        )
         self.frozen: tuple[bool, ...] = ()
         self.grad_norm = Parameter(Tensor(0, ms.float32), "train_step.grad_norm", False)
         self.mean_loss = Parameter(Tensor(np.nan, ms.float32), "train_step.mean_loss", False)
@@ -65,14 +73,15 @@ class Update(nn.Cell):
         )
 
     def construct(self, grads: tuple[Tensor, ...], loss: Tensor, weight: Tensor | None) -> Tensor:
-        grads = ops.HyperMap()(widen, grads)
+        if self.average is not None or not self.hands_over:
+            grads = ops.HyperMap()(widen, grads)
         if self.frozen:
             grads = each(_zero_if, self.frozen, grads)
         if self.average is not None:
-            means = self.average(grads + (ops.stack((loss, loss if weight is None else weight)),))
+            means = self.average(grads + (aclnn.stack((loss, loss if weight is None else weight)),))
             grads, loss, weight = means[:-1], means[-1][0], means[-1][1]
         count: Any = weight if self.micro_batches is None else self.micro_batches
-        ops.assign(self.mean_loss, loss / count if self.unscales else loss)
+        aclnn.assign(self.mean_loss, loss / count if self.unscales else loss)
         norm, norms = self.two_norm(grads)
         finite = ops.isfinite(norm)
         if self.other_norm is not None:
@@ -86,25 +95,28 @@ class Update(nn.Cell):
         if self.unscales:
             factor = 1 / (self.scaler.scale * count)
             norm, norms = norm * factor, norms * factor
-        ops.assign(self.grad_norms, norms)
+        aclnn.assign(self.grad_norms, norms)
         if self.clip_norm is not None:
             factor = factor * ops.minimum(self.clip_norm / (norm + 1e-6), 1.0)
-        ops.assign(self.grad_norm, ops.depend(norm, self.in_branches))
+        aclnn.assign(self.grad_norm, ops.depend(norm, self.in_branches))
         self.rate()
         if updates:
-            if self.rescales:
-                grads = ops.HyperMap()(ops.partial(ops.mul, factor), grads)
-            if self.narrows:
-                grads = each(cast, self.types, grads)
-            self.optimizer(grads)
+            self.step(grads, factor if self.rescales else None)
             self.rate.advance()
         else:
             self.rate.skip()
             self.running.restore()
-            ops.assign(self.skipped, self.skipped + 1)
+            aclnn.assign(self.skipped, self.skipped + 1)
         if self.scaler.dynamic:
             self.scaler(finite)
         return updates
+
+    def step(self, grads: tuple[Tensor, ...], factor: Tensor | None) -> Any:
+        if self.hands_over:
+            return self.optimizer.scaled_step(grads, factor)
+        if factor is not None:
+            grads = ops.HyperMap()(ops.partial(ops.mul, factor), grads)
+        return self.optimizer(each(cast, self.types, grads) if self.narrows else grads)
 
 
 def _zero_if(frozen: bool, grad: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import ParameterTuple, Tensor, ops
 
+from ... import aclnn
 from ...model.attention import FULL, ROOT, UNCHANGED
 from ...parallel import ShardLayout, groups
 from ...parallel.local import LocalView
@@ -48,7 +49,6 @@ class Clip:
         self.lookups = tuple(_lookup(places[name], layout) for name, layout in layouts.items())
         self.logits_view = LocalView(["max_logits_val"], [of_logits])
         self.weights_view = LocalView(list(layouts), list(layouts.values()))
-        self.by_layer = ops.Split(0, len(layers))
         self.one = Tensor([1.0], ms.float32)
 
     def __call__(self, weights: tuple[Tensor, ...], threshold: Tensor) -> tuple[Tensor, ...]:
@@ -57,7 +57,8 @@ class Clip:
         if self.reduce is not None:
             largest = self.reduce(largest)
             # MindFormers' monitors read the maxima over all replicas.
-            largest = ops.depend(largest, each(_set, self.logits, self.by_layer(largest)))
+            by_layer = aclnn.split(largest, 0, len(self.logits))
+            largest = ops.depend(largest, each(aclnn.assign, self.logits, by_layer))
         table = self.table(self.logits_view.local(largest, (largest,))[0], threshold)
         shards = self.weights_view.local(table, weights)
         return self.weights_view.whole(
@@ -76,12 +77,8 @@ class Clip:
         return ops.Concat()(parts)
 
 
-def _set(target: Tensor, value: Tensor) -> Tensor:
-    return ops.assign(target, value)
-
-
 def _scaled(table: Tensor, weight: Tensor, lookup: Tensor) -> Tensor:
-    return weight * ops.gather(table, lookup, 0)
+    return weight * aclnn.take(table, lookup)
 
 
 def _heads_are_local(
