@@ -1,5 +1,6 @@
 """One group's rate, as Python reads and changes it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import mindspore as ms
@@ -92,3 +93,12 @@ class RateGroup:
         self.factor = checks.number(f"the factor on the rate of {self.name!r}", factor)
         for place, share in self.shares.items():
             self.table.set_multiplier(place, self.scale * share * factor)
+
+
+def lead_group(groups: Collection[RateGroup]) -> RateGroup:
+    """Of groups with constant rates, the first without an `lr` of its own, or else the first.
+
+    It is the one that a separate schedule stood for in every run that wrote format 1.
+    """
+    inheriting = (group for group in groups if "_group_" not in group.source.value.name)
+    return next(inheriting, next(iter(groups)))

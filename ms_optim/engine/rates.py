@@ -8,9 +8,9 @@ from typing import Any
 from mindspore import Parameter, nn
 
 from .. import checks
-from . import saved_rates
+from . import format1_rates, saved_rates
 from .arguments import DEFAULT, Group
-from .rate_group import Following, RateGroup
+from .rate_group import Following, RateGroup, lead_group
 from .rate_table import RateTable
 from .reference_rate import reference_rate
 from .sources import Source, UpdateIndex, peak_of
@@ -150,7 +150,8 @@ class Rates(Mapping[str, float]):
         default = next((rates[group.name] for group in inheriting), self._default)
         if schedule is None:  # any of the rates will do, since the others keep their ratio to it
             return next((r for r in rates.values() if r and _same(r, default)), max(rates.values()))
-        return reference_rate(rates, default, lambda: peak_of(schedule))
+        lead = lead_group(self._groups.values()).name
+        return reference_rate(rates, default, lead, lambda: peak_of(schedule))
 
     def follow(self, schedule: nn.Cell | None, position: Parameter) -> list[float]:
         """Put the constants under a separate schedule, or free them from the one before.
@@ -186,17 +187,21 @@ class Rates(Mapping[str, float]):
         """For a checkpoint, as JSON: how each group was set up, and what the run made of that."""
         return saved_rates.record(self._groups.values())
 
-    def restore(self, saved: Mapping[str, Any] | None, format1: Mapping[str, float]) -> None:
+    def restore(
+        self, saved: Mapping[str, Any] | None, format1: Mapping[str, float], position: int = 0
+    ) -> None:
         """Take back what the run had changed, for each group whose settings are still the same.
 
         Args:
             saved: From `saved()`. Groups are matched by their parameters' names.
             format1: The constants by their Parameters' names, from a checkpoint without `saved`.
+            position: Where that checkpoint's run read its separate schedule.
         """
+        groups, has_run = self._groups.values(), any(self.used.values())
         if saved is None:
-            saved_rates.restore_format1(self._groups.values(), format1)
+            format1_rates.restore(groups, format1, position, has_run)
         else:
-            saved_rates.restore(self._groups.values(), saved, has_run=any(self.used.values()))
+            saved_rates.restore(groups, saved, has_run)
 
     def _group(self, name: str) -> RateGroup:
         if name not in self._groups:

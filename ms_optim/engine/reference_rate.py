@@ -1,10 +1,11 @@
 """Which of an optimizer's constant rates a separate schedule stands for.
 
 That rate follows the schedule, and the others keep their ratio to it. The choice looks at values
-alone, so the order of the groups cannot matter.
+alone, so the order of the groups cannot matter, unless the values do not tell.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 
 # A peak within this factor of a group's rate may well have been meant for that group.
@@ -12,13 +13,14 @@ _NEAR = 3.0
 
 
 def reference_rate(
-    rates: Mapping[str, float], default: float | None, peak: Callable[[], float | None]
+    rates: Mapping[str, float], default: float | None, lead: str, peak: Callable[[], float | None]
 ) -> float:
-    """Choose the rate, or raise ValueError if the choice would be a guess.
+    """Choose the rate, with a warning if the choice is a guess.
 
     Args:
         rates: Each group's constant rate, by its name.
         default: The optimizer's own `learning_rate`, if it is known.
+        lead: The group to choose where the values do not tell.
         peak: Gives the schedule's top rate, if that is known.
     """
     values = sorted(set(rates.values()))
@@ -31,18 +33,29 @@ def reference_rate(
         rivals = [value for value in values if value > inherited and _is_near(top, value)]
         if not rivals or _is_near(top, inherited):
             reference = inherited
-    listing = ", ".join(f"{rate:g} ({name})" for name, rate in rates.items())
+    is_guess = reference is None
     if reference is None:
-        which = "the schedule" if top is None else f"the schedule, whose peak is {top:g},"
-        raise ValueError(
-            f"it is unclear which of the rates {listing} {which} stands for; make its peak one "
-            "of them, or give the groups an lr_scale in place of an lr"
-        )
+        reference = rates[lead]
     if reference == 0:
         raise ValueError(
-            f"the rates {listing} keep their ratio to the optimizer's rate, so it cannot be 0"
+            f"the rates {listing(rates)} keep their ratio to the optimizer's, so it cannot be 0"
+        )
+    if is_guess:
+        scale = (1.0 if top is None else top) / reference
+        resulting = listing({name: rate * scale for name, rate in rates.items()})
+        warnings.warn(
+            f"it is unclear which of the rates {listing(rates)} the schedule stands for; it is "
+            f"taken for that of {lead!r}, so the rates "
+            + (f"are {resulting} times its own" if top is None else f"peak at {resulting}")
+            + "; to choose, make its peak one of them, or give the groups an lr_scale in place "
+            "of an lr",
+            stacklevel=2,
         )
     return reference
+
+
+def listing(rates: Mapping[str, float]) -> str:
+    return ", ".join(f"{rate:g} ({name})" for name, rate in rates.items())
 
 
 def _find(wanted: float | None, values: list[float]) -> float | None:

@@ -77,22 +77,6 @@ def _apply(groups: Collection[RateGroup], wanted: Mapping[str, tuple[float | Non
         group.set_factor(factor)
 
 
-def restore_format1(groups: Collection[RateGroup], saved: Mapping[str, float]) -> None:
-    """It names constants by position, and does not say who changed one. The lower is the safer."""
-    named = {group.source.value.name: group for group in groups if group.is_constant}
-    if sorted(group.constant for group in named.values()) == sorted(saved.values()):
-        return
-    for name, group in named.items():
-        if saved.get(name, rate := group.constant) != rate:
-            group.set_constant(min(saved[name] or rate, rate))
-            warnings.warn(
-                f"the checkpoint has {name} at {saved[name]:g} and the optimizer at {rate:g}; its "
-                f"old format does not say which is meant, so training goes on at "
-                f"{group.constant:g}; set step.rates to choose",
-                stacklevel=2,
-            )
-
-
 def _settings(group: RateGroup) -> list[Any]:
     """What the user chose for a group, in terms that do not depend on the other groups."""
     source, ratio = group.driver

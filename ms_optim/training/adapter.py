@@ -7,6 +7,7 @@ from typing import Any
 from mindspore import Parameter, ParameterTuple, nn
 
 from ..engine.groups import GroupedOptimizer
+from ..engine.hyperparameters import has_momentum
 from ..engine.rates import Rates, rates_of
 from ..native.kernel import choose_backend
 from ..parallel import ShardLayout
@@ -80,6 +81,21 @@ class Adapter:
         """Have β₁, or the momentum, follow a schedule."""
         self.cell.cycle_momentum(schedule)
 
+    def warn_of_format_1_momenta(self) -> None:
+        """The runs that wrote that format cycled every group's momentum with the first cycle."""
+        places = self.cell.settings.momenta
+        first = next((place for place in places if place >= 0), None)
+        cycling = (e for e in self.cell.entries if e.cycles and has_momentum(e.rule))
+        others = [entry.name for entry in cycling if places[entry.index] != first]
+        if first is not None and others:
+            warnings.warn(
+                f"the saved run cycled the momentum of every group, but that of {others[0]} no "
+                "longer follows the cycle, since its group has an lr of its own; to go on as "
+                "before, call optimizer.cycle_momentum(one_cycle.momentum_schedule) before the "
+                "step is built",
+                stacklevel=2,
+            )
+
 
 class StockAdapter(Adapter):
     """Any other `nn.Optimizer`. It has no masters, and wants each gradient in its weight's type."""
@@ -115,6 +131,9 @@ class StockAdapter(Adapter):
         pass
 
     def check_ranks_agree(self) -> None:
+        pass
+
+    def warn_of_format_1_momenta(self) -> None:
         pass
 
     def cycle_momentum(self, schedule: nn.Cell) -> None:

@@ -174,7 +174,11 @@ class StepState:
             for key in saved.tensors
             if key.startswith(_RATES)
         }
-        rates.restore(saved.facts.get("rates"), format1)
+        position = 0
+        if saved.facts["format"] == 1:
+            self._optimizer.warn_of_format_1_momenta()
+            position = int(saved.read_whole(f"step/{self._update.rate.position.name}"))
+        rates.restore(saved.facts.get("rates"), format1, position)
         if (key := "step/train_step.learning_rate") in saved.tensors:
             set_values(rates.table.used[rates.places[0]], saved.read(key, number, "first"))
 

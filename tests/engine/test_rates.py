@@ -16,6 +16,7 @@ from ms_optim import (
     Trainer,
     TrainStep,
     WarmupDecayLR,
+    WarmupLR,
     build_trainer,
 )
 from tests.training.nets import Linear, grads
@@ -71,11 +72,17 @@ def test_a_separate_schedule_keeps_each_groups_rate(kind, order, other, eager, t
 
 
 @either_kind
-@pytest.mark.parametrize(("other", "default"), [({"lr": 3e-4}, 0.5), ({}, 3e-4)])
-def test_a_schedule_that_could_stand_for_either_rate_is_refused(kind, other, default):
+@pytest.mark.parametrize(
+    ("other", "default", "rates"), [({"lr": 3e-4}, 0.5, (0.03, 4.5e-4)), ({}, 3e-4, (2, 0.03))]
+)
+def test_a_schedule_that_could_stand_for_either_rate_says_what_they_become(
+    kind, other, default, rates, eager
+):
     net, optimizer = grouped(kind, {"lr": 0.02}, other, learning_rate=default)
-    with pytest.raises(ValueError, match=r"unclear.* 0.02 \(.* 0.0003 \(.*peak is 0.03"):
-        TrainStep(net, optimizer, schedule=MultiStepLR(0.03, [5]))
+    message = rf"unclear.* 0.02 \(.* 0.0003 \(.*peak at {rates[0]} \(.* {rates[1]} \(.*to choose"
+    with pytest.warns(UserWarning, match=message):
+        step = TrainStep(net, optimizer, schedule=MultiStepLR(0.03, [5]))
+    assert step_moves(step) == rates
 
 
 def test_a_users_own_schedule_is_known_by_its_first_rate(eager):
@@ -269,12 +276,49 @@ def test_groups_that_were_changed_apart_and_are_now_one_say_so(eager, tmp_path):
         loaded(tmp_path, net, AdamW(net.trainable_params()))
 
 
-@pytest.mark.parametrize(("built", "expected"), [(1e-4, 1e-4), (0.1, 0.02)])
-def test_format_1_cannot_say_who_changed_a_rate_so_the_lower_is_taken(built, expected):
+@pytest.mark.parametrize(
+    ("built", "set_since", "saved", "position", "expected"),
+    [
+        (1e-4, None, {"learning_rate": 0.02}, 0, 0.02),
+        (0.1, None, {"learning_rate": 0.02}, 0, 0.02),
+        (0.1, 0.005, {"learning_rate": 0.02}, 0, 0.005),
+        (0.1, None, {"learning_rate": 0.02}, 7, 0.1),  # a schedule that has been taken away
+        (0.1, None, {"learning_rate": 0.02, "learning_rate_group_0": 0.3}, 0, 0.1),
+    ],
+)
+def test_format_1_gives_its_rate_unless_the_user_is_known_to_have_changed_theirs(
+    built, set_since, saved, position, expected
+):
     optimizer = AdamW(Linear().trainable_params(), built)
-    with pytest.warns(UserWarning, match="old format"):
-        optimizer.rates.restore(None, {"learning_rate": 0.02})
+    if set_since:
+        optimizer.rates["default"] = set_since
+    with pytest.warns(UserWarning, match=f"old format.*goes on at {expected} "):
+        optimizer.rates.restore(None, saved, position)
     assert optimizer.rates["default"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "saved", "position", "expected", "loud"),
+    [
+        # The saved run's schedule stood for 0.01, and had not left 0.
+        (lambda: WarmupLR(0, 0.02, 2), (0, 0), 1, (0.04, 0.02), False),
+        # It stood for 0.01 with that peak, and has been given the other group's since.
+        (lambda: MultiStepLR(0.02, []), (0.02, 0.01), 3, (0.02, 0.01), False),
+        (lambda: WarmupLR(0, 0.02, 2), (0.02, 0.01), 0, (0.02, 0.01), False),  # it had none
+        (lambda: MultiStepLR(0.02, []), (0.036, 0.018), 3, (0.04, 0.02), True),
+        (lambda: MultiStepLR(0.01, []), (0.04, 0.02), 3, (0.02, 0.01), True),
+    ],
+)
+def test_format_1_tells_which_rate_a_separate_schedule_stood_for(
+    schedule, saved, position, expected, loud, eager, recwarn
+):
+    built = grouped(AdamW, {"lr": 0.02}, {}, learning_rate=0.01)
+    step = TrainStep(*built, schedule=schedule(), schedule_by="epoch")
+    names = "learning_rate_group_0", "learning_rate"
+    step.rates.restore(None, dict(zip(names, np.float32(saved).tolist())), position)
+    step.set_epoch(5)
+    assert step_moves(step) == expected
+    assert any("old format" in str(warning.message) for warning in recwarn) == loud
 
 
 @either_order
