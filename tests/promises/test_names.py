@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from ms_optim.integrations import mindformers
 from tests.promises.names import VARIADIC, Argument, arguments, flags, instances
+from tests.support import parameters
 
 LISTS = sorted((Path(__file__).parents[1] / "goldens/names").glob("*.txt"))
 # Differences that break no program.
@@ -17,7 +19,7 @@ HARMLESS = {
     "ms_optim:LrSchedulerHook has another default for by_epoch",
     # None is "dynamic" in float16, the only type that it had.
     "ms_optim:MixedPrecisionHook has another default for loss_scale",
-    # It is among the **keys now, and tests/integrations/test_keys.py passes it.
+    # It is among the **keys now, as a test below shows.
     "ms_optim.integrations.mindformers:Muon lacks swap",
 }
 
@@ -77,6 +79,11 @@ def test_every_documented_name_takes_its_arguments_and_has_its_defaults(path, tm
         for fault in faults(line, built, flags_of)
     }
     assert not found - HARMLESS
+
+
+@pytest.mark.filterwarnings("ignore:.*tmpfs")
+def test_the_yamls_muon_still_takes_swap(library):
+    assert mindformers.Muon(parameters({"w": (2, 2)}), swap=True).offload is not None
 
 
 @pytest.mark.parametrize(
