@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ms_optim.accuracy.reference import RATIONAL_QUINTIC, RATIONAL_STEP
+
 RATE, DECAY, MOMENTUM = 0.02, 0.1, 0.95  # Muon's defaults
 _JORDAN = 3.4445, -4.7750, 2.0315
 
@@ -17,6 +19,12 @@ def update_scale(shape: Sequence[int]) -> float:
 
 def _add_product(to: Any, left: Any, right: Any, **factors: float) -> Any:
     return (torch.addmm if to.ndim == 2 else torch.baddbmm)(to, left, right, **factors)
+
+
+def _shifted(square: Any, added: float) -> Any:
+    """Adds a multiple of the identity, in place."""
+    square.diagonal(dim1=-2, dim2=-1).add_(added)
+    return square
 
 
 def standard_form(x: Any) -> Any:
@@ -35,13 +43,25 @@ def gram_form(x: Any) -> Any:
     for steps in (2, 3):
         r, q = x @ x.mT, None
         for step in range(steps):
-            z = _add_product(r, r, r, beta=b, alpha=c)
-            z.diagonal(dim1=-2, dim2=-1).add_(a)
+            z = _shifted(_add_product(r, r, r, beta=b, alpha=c), a)
             q = z if q is None else z @ q
             if step < steps - 1:
                 r = z @ r @ z
         x = q @ x
     return x
+
+
+def rational(x: Any) -> Any:
+    """Our rational method, with the same products."""
+    (c, alpha, beta), (q0, q1, q2) = RATIONAL_STEP, RATIONAL_QUINTIC
+    cross, square = 2 * alpha * beta / c, beta**2 / c
+    r = x @ x.mT
+    # Column-major results are symmetric, so their transposes are the same and are contiguous.
+    h = torch.cholesky_inverse(torch.linalg.cholesky(_shifted(r * c, 1))).mT
+    r1 = _add_product(h, h, h, beta=square - cross, alpha=-square).add_(r, alpha=alpha**2)
+    r1 = _shifted(r1, cross)
+    z = _shifted(_add_product(r1, r1, r1, beta=q1, alpha=q2), q0)
+    return _add_product(z, h, z, beta=alpha, alpha=beta) @ x
 
 
 class TorchMuon(torch.optim.Optimizer):
@@ -76,6 +96,7 @@ def _stock_muon(params: Sequence[Any]) -> Any:
 PEERS: dict[str, Callable[[Any], Any]] = {
     "torch float32": partial(TorchMuon, iterate=standard_form, dtype=torch.float32),
     "torch gram float32": partial(TorchMuon, iterate=gram_form, dtype=torch.float32),
+    "torch rational": partial(TorchMuon, iterate=rational, dtype=torch.float32),
     "torch gram bfloat16": partial(TorchMuon, iterate=gram_form, dtype=torch.bfloat16),
     "torch muon": _stock_muon,
     "torch adamw": lambda params: torch.optim.AdamW(params, weight_decay=DECAY, fused=True),

@@ -24,6 +24,10 @@ OURS: dict[str, Callable[[Any], nn.Optimizer]] = {
     "float32": lambda params: Muon(params, backend="native"),
     "int16": lambda params: Muon(params, backend="native", precision="int16"),
     "bfloat16": lambda params: Muon(params, backend="native", precision="bfloat16"),
+    "rational": lambda params: Muon(params, backend="native", method="rational"),
+    "rational int16": lambda params: Muon(
+        params, backend="native", method="rational", precision="int16"
+    ),
     "cubic5": lambda params: Muon(params, backend="native", ns_coefficients="cubic5"),
     "normuon": lambda params: Muon(params, backend="native", neuron_beta=0.95),
     "cautious": lambda params: Muon(params, backend="native", cautious_decay=True),
@@ -62,13 +66,19 @@ def contender(name: str, grads: Sequence[np.ndarray]) -> tuple[Call, Callable[[]
     return _Compiled(OURS[name](weights), grads).step, weights[-1].asnumpy
 
 
+def first_update(name: str, grad: np.ndarray) -> np.ndarray:
+    """What a Muon's first step should give, by its own map of singular values through an SVD."""
+    method = "rational" if "rational" in name else "newton_schulz"
+    return -RATE * update_scale(grad.shape) * oracle.orthogonalize(grad, method=method)
+
+
 def measure(shapes: Sequence[Shape], names: Sequence[str], rounds: int) -> dict[str, Any]:
     """The contenders' seconds, and the operations and workspace of our native Muon."""
     random, library = np.random.default_rng(0), native.load()
     grads = [random.standard_normal(shape, np.float32) for shape in shapes]
     calls = {name: contender(name, grads)[0] for name in names}
     flops, workspace = {}, {}
-    for name in {"float32", "int16", "bfloat16"} & set(names):
+    for name in {"float32", "int16", "bfloat16", "rational", "rational int16"} & set(names):
         library.release_workspace()
         library.take_flops()
         calls[name]()
@@ -90,8 +100,8 @@ def errors(shape: Shape, names: Sequence[str]) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {}
     for kind, grad in kinds.items():
         grad = grad.astype(np.float32)
-        expected = -RATE * update_scale(shape) * oracle.orthogonalize(grad)
         for name in names:
+            expected = first_update(name, grad)
             step, weights = contender(name, [grad])
             step()
             error = np.linalg.norm(weights() - expected) / np.linalg.norm(expected)

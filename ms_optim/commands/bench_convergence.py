@@ -24,6 +24,7 @@ from ms_optim.tables import table
 CONTENDERS: dict[str, dict[str, Any]] = {
     "adamw": {},
     "muon": {},
+    "rational": {"method": "rational"},
     "you": {"ns_coefficients": "you"},
     "polar_express": {"ns_coefficients": "polar_express"},
     "deepseek_v4": {"ns_coefficients": "deepseek_v4"},

@@ -14,7 +14,9 @@ _BFLOAT16 = "torch muon", "torch gram bfloat16"
 # Each of ours, and its groups of peers. It is held against the fastest of each group.
 _PEERS = {
     "float32": (_FLOAT32,),
-    "int16": (_FLOAT32 + _BFLOAT16, ("torch muon",)),
+    "rational": (_FLOAT32, ("torch rational",), ("float32",)),
+    "rational int16": ((*_FLOAT32, *_BFLOAT16, "torch rational"), ("rational",)),
+    "int16": (_FLOAT32 + _BFLOAT16, ("torch muon",), ("float32",)),
     "bfloat16": (_FLOAT32 + _BFLOAT16, ("torch muon",)),
     "cubic5": (("float32",),),
     "normuon": (("float32",),),
@@ -62,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
         found["speed_ups"] = {name: _speed_ups(name, found["seconds"]) for name in names}
         print(f"\n{_times(name, found, peaks)}", flush=True)
     if "errors" in args.parts:
-        muons = ("float32", "int16", "bfloat16", "graph", *_FLOAT32, *_BFLOAT16)
+        ours = "float32", "int16", "bfloat16", "rational", "rational int16", "graph"
+        muons = (*ours, *_FLOAT32, "torch rational", *_BFLOAT16)
         shapes = ((256, 768), (512, 128), (256, 256))
         results["errors"] = {f"{r}x{c}": step.errors((r, c), muons) for r, c in shapes}
         for shape, found in results["errors"].items():
@@ -96,8 +99,8 @@ def _times(workload: str, found: dict[str, Any], peaks: dict[str, float]) -> str
         if name in found["flops"]:
             rate = f"{found['flops'][name] / seconds / 1e9:.0f}"
             room = f"{found['workspace'][name]:.2f}x"
-        if name in peaks:
-            share = f"{found['flops'][name] / seconds / peaks[name]:.0%}"
+        if peak := peaks.get("float32" if name == "rational" else name):
+            share = f"{found['flops'][name] / seconds / peak:.0%}"
         rows.append((name, f"{seconds * 1e3:.1f}", rate, share, room, ratios))
     return table((workload, "ms", "GFLOP/s", "of peak", "workspace", "speed against"), rows)
 
