@@ -53,10 +53,8 @@ def stack(tensors: tuple[Tensor, ...]) -> Tensor:
 
 
 def split(x: Tensor, axis: int, count: int) -> tuple[Tensor, ...]:
-    """Equal parts."""
-    if on_ascend():
-        return generated.split_with_size_op(x, (x.shape[axis] // count,) * count, axis)
-    return ops.Split(axis, count)(x)
+    """Equal parts. By their count, which stays right when auto-parallel cuts `x`."""
+    return generated.Chunk()(x, count, axis) if on_ascend() else ops.Split(axis, count)(x)
 
 
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
