@@ -65,9 +65,10 @@ class Muon(MasterReloading, optimizers.Muon):
 
     def _choose(self, *parameter: Any) -> Choice:
         choice = super()._choose(*parameter)
-        if choice.rule is not self.rule or self._least_norm <= floor.DEFAULT:
+        own: Any = self.rule
+        if choice.rule is not own or self._least_norm <= floor.DEFAULT:
             return choice
-        self.__dict__["_floored"] = self._floored or floor.with_floor(self.rule, self._least_norm)
+        self.__dict__["_floored"] = self._floored or floor.with_floor(own, self._least_norm)
         return replace(choice, rule=self._floored)
 
 
