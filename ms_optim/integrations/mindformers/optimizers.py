@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -65,9 +65,9 @@ class Muon(MasterReloading, optimizers.Muon):
 
     def _choose(self, *parameter: Any) -> Choice:
         choice = super()._choose(*parameter)
-        own: Any = self.rule
-        if choice.rule is not own or self._least_norm <= floor.DEFAULT:
+        if choice.rule is not self.rule or self._least_norm <= floor.DEFAULT:
             return choice
+        own = cast(optimizers.MuonRule, self.rule)
         self.__dict__["_floored"] = self._floored or floor.with_floor(own, self._least_norm)
         return replace(choice, rule=self._floored)
 
