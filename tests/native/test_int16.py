@@ -46,6 +46,14 @@ def test_hard_inputs_stay_near_the_svd_at_every_scale(each_kernel, shape):
             assert error(result, exact) < 1e-2, (name, scale)
 
 
+@pytest.mark.parametrize("shape", [(100, 300), (270, 110), (160, 160)])
+def test_the_rational_method_takes_it_and_stays_within_two_percent(each_kernel, shape):
+    assert each_kernel.uses_int16(words.rational("int16"), shape)
+    for name, x in hard_inputs(shape):
+        result = raw.orthogonalize(each_kernel, x, "int16", "rational")
+        assert error(result, raw.exactly(x, "rational")) < 2e-2, name
+
+
 @pytest.mark.parametrize("name", SETS)
 @given(st.integers(32, 400), st.integers(32, 900), st.floats(0.2, 1), st.integers(0, 100))
 @example(rows=225, columns=684, level=1.0, seed=0)

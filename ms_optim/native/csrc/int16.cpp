@@ -7,35 +7,33 @@ namespace mso {
 namespace {
 
 // The iteration's matrices. A task computes one patch, and quantises it both ways.
-// With a `stretch` of 0 there is room for one slot and one `transform`.
 template <int kSide>
 class Quantized final : public Operands {
  public:
-  Quantized(float* matrix, Shape shape, int stretch)
-      : matrix_(matrix),
-        shape_(shape),
-        prefetches_(shape.size() >= kSmallestPrefetched),
-        n_(ceil_div(shape.shorter(), kSide)),
-        m_(ceil_div(shape.longer(), kSide)),
-        used_(ceil_div(shape.size(), 16) * 16),
-        tall_(factor(m_, n_)),
-        wide_(factor(n_, m_)),
-        next_wide_(stretch ? factor(n_, m_) : wide_) {
-    for (int slot = 0; slot <= stretch; ++slot) small_[slot] = {factor(n_, n_), take(n_ * kSide)};
+  Quantized(float* matrix, Shape shape, int stretch) : Quantized(matrix, shape) {
+    tall_ = factor(m_, n_), wide_ = factor(n_, m_), next_wide_ = factor(n_, m_);
+    for (int slot = 0; slot <= stretch; ++slot) small_[slot] = symmetric();
+  }
+
+  // For `map_rationally`, whose quantised and float32 matrices take turns in the same memory.
+  Quantized(float* matrix, Shape shape, const PanelProducts& panels) : Quantized(matrix, shape) {
+    overlap([&] { tall_ = factor(m_, n_); }, [&] { multiplier_ = take(panels.small()); });
+    overlap([&] { spare_ = take(2 * panels.small()); },
+            [&] { wide_ = factor(n_, m_), small_[0] = symmetric(); });
   }
 
   Size used() const { return used_; }
 
-  void pack(float scale) {
-    scale_ = scale;
-    for_patches_of_x(1, [&](const Sums& sums) {
-      for (Size i = sums.rows.begin; i < sums.rows.end; ++i) {
-        for (Size j = sums.columns.begin; j < sums.columns.end; ++j) {
-          change_x(i, j, sums.at(i, j), [=](Size, Size, float x, float& sum) { sum = scale * x; });
-        }
-      }
-      store_x(sums, wide_);
-    });
+  void pack(float scale) { pack(scale, &tall_, &wide_); }
+
+  void map_rationally(float scale, const PanelProducts& panels, const Rational& map) {
+    const Grid grid = panels.square();
+    pack(scale, &tall_, nullptr);
+    const auto products = [&](float* out, const Epilogue& epilogue) { gram(grid, out, epilogue); };
+    rational_multiplier(panels, map, products, multiplier_, spare_);
+    load(grid, multiplier_);
+    pack(scale, nullptr, &wide_);
+    transform(true);
   }
 
   void gram(int out) override {
@@ -45,29 +43,6 @@ class Quantized final : public Operands {
     for_lower_patches(m_, [&](const Sums& sums) {
       sums.multiply(tall_, tall_, prefetches_, prefetch, [](Size, Size, float*) {});
       sums.store(small_[out], [](Size) { return 0.0f; });
-    });
-  }
-
-  // The lower half of X·Xᵀ, in float32 blocks.
-  void gram(const Grid& grid, float* out, const Epilogue& epilogue) const {
-    const auto prefetch = [&](Size i, Size j, Prefetcher& ahead) {
-      ahead.add(out + grid.at(i, j), kBlock);
-    };
-    for_lower_patches(m_, [&](const Sums& sums) {
-      sums.multiply(tall_, tall_, prefetches_, prefetch, [&](Size i, Size j, float* block) {
-        if (i == j) mirror_quarter(block, kSide);
-        std::copy_n(block, kBlock, out + grid.at(i, j));
-        epilogue({grid.at(i, j), kSide, kSide, kSide, i == j});
-      });
-    });
-  }
-
-  // Slot 0, from float32 blocks.
-  void load(const Grid& grid, const float* q) const {
-    for_lower_patches(1, [&](const Sums& sums) {
-      sums.for_blocks(
-          [&](Size i, Size j, float* block) { std::copy_n(q + grid.at(i, j), kBlock, block); });
-      sums.store(small_[0], [](Size) { return 0.0f; });
     });
   }
 
@@ -115,7 +90,7 @@ class Quantized final : public Operands {
     };
     for_patches_of_x(n_, [&](const Sums& sums) {
       sums.multiply(tall ? wide_ : q.rest, tall ? q.rest : wide_, prefetches_, prefetch, epilogue);
-      if (!last) store_x(sums, next_wide_);
+      if (!last) store_x(sums, &tall_, &next_wide_);
     });
     std::swap(wide_, next_wide_);
     scale_ = 1;
@@ -125,6 +100,26 @@ class Quantized final : public Operands {
   using Sums = PatchSums<kSide>;
   static constexpr Size kBlock = Sums::kBlock, kWords = Sums::kWords;
   static constexpr Size kTallestBand = kDeepestPanel / kSide;
+
+  Quantized(float* matrix, Shape shape)
+      : matrix_(matrix),
+        shape_(shape),
+        prefetches_(shape.size() >= kSmallestPrefetched),
+        n_(ceil_div(shape.shorter(), kSide)),
+        m_(ceil_div(shape.longer(), kSide)),
+        used_(ceil_div(shape.size(), 16) * 16) {}
+
+  // Both take their memory from the same place on.
+  template <class First, class Second>
+  void overlap(const First& first, const Second& second) {
+    const Size begin = used_;
+    first();
+    const Size end = std::exchange(used_, begin);
+    second();
+    used_ = std::max(used_, end);
+  }
+
+  Symmetric symmetric() { return {factor(n_, n_), take(n_ * kSide)}; }
 
   float* take(Size floats) {
     used_ += floats;
@@ -140,6 +135,41 @@ class Quantized final : public Operands {
   static void share(Size count, Size blocks, Size depth, const std::function<void(Size)>& task) {
     if (blocks * depth * kBlock * kSide > kSmallestTask) return parallel_for(count, task);
     for (Size index = 0; index < count; ++index) task(index);
+  }
+
+  void pack(float scale, const Factor* tall, const Factor* wide) {
+    scale_ = scale;
+    for_patches_of_x(1, [&](const Sums& sums) {
+      for (Size i = sums.rows.begin; i < sums.rows.end; ++i) {
+        for (Size j = sums.columns.begin; j < sums.columns.end; ++j) {
+          change_x(i, j, sums.at(i, j), [=](Size, Size, float x, float& sum) { sum = scale * x; });
+        }
+      }
+      store_x(sums, tall, wide);
+    });
+  }
+
+  // The lower half of X·Xᵀ, in float32 blocks.
+  void gram(const Grid& grid, float* out, const Epilogue& epilogue) const {
+    const auto prefetch = [&](Size i, Size j, Prefetcher& ahead) {
+      ahead.add(out + grid.at(i, j), kBlock);
+    };
+    for_lower_patches(m_, [&](const Sums& sums) {
+      sums.multiply(tall_, tall_, prefetches_, prefetch, [&](Size i, Size j, float* block) {
+        if (i == j) mirror_quarter(block, kSide);
+        std::copy_n(block, kBlock, out + grid.at(i, j));
+        epilogue({grid.at(i, j), kSide, kSide, kSide, i == j});
+      });
+    });
+  }
+
+  // Slot 0, from float32 blocks.
+  void load(const Grid& grid, const float* q) const {
+    for_lower_patches(1, [&](const Sums& sums) {
+      sums.for_blocks(
+          [&](Size i, Size j, float* block) { std::copy_n(q + grid.at(i, j), kBlock, block); });
+      sums.store(small_[0], [](Size) { return 0.0f; });
+    });
   }
 
   // Patches of X as the caller's matrix lies.
@@ -221,9 +251,10 @@ class Quantized final : public Operands {
     std::fill(block + rows * kSide, block + kBlock, 0.0f);
   }
 
-  void store_x(const Sums& sums, const Factor& wide) const {
-    sums.store(shape_.tall() ? tall_ : wide);
-    sums.store_transposed(shape_.tall() ? wide : tall_);
+  // Either form may be left out.
+  void store_x(const Sums& sums, const Factor* tall, const Factor* wide) const {
+    if (const Factor* plain = shape_.tall() ? tall : wide) sums.store(*plain);
+    if (const Factor* transposed = shape_.tall() ? wide : tall) sums.store_transposed(*transposed);
   }
 
   float* const matrix_;
@@ -231,19 +262,22 @@ class Quantized final : public Operands {
   const bool prefetches_;
   const Size n_, m_;  // X's shorter and longer side
   Size used_;
-  Factor tall_, wide_, next_wide_;  // X, summed along its longer and along its shorter side
+  Factor tall_{}, wide_{}, next_wide_{};  // X, summed along its longer and along its shorter side
+  float *multiplier_ = nullptr, *spare_ = nullptr;
   Symmetric small_[kLongestStretch + 1] = {};
   float scale_ = 1;  // what the float32 X has yet to be multiplied by
 };
 
-template <class Use>
-auto with_operands(float* x, Shape shape, int stretch, const Use& use) {
-  return current_isa() >= Isa::kAvx512 ? use(Quantized<32>(x, shape, stretch))
-                                       : use(Quantized<16>(x, shape, stretch));
+// `room` is what either constructor takes last.
+template <class Room, class Use>
+auto with_operands(float* x, Shape shape, const Room& room, const Use& use) {
+  return current_isa() >= Isa::kAvx512 ? use(Quantized<32>(x, shape, room))
+                                       : use(Quantized<16>(x, shape, room));
 }
 
-Size floats_for(Shape shape, int stretch) {
-  return with_operands(nullptr, shape, stretch, [](auto&& operands) { return operands.used(); });
+template <class Room>
+Size floats_for(Shape shape, const Room& room) {
+  return with_operands(nullptr, shape, room, [](auto&& operands) { return operands.used(); });
 }
 
 int stretch_for(Shape shape) {
@@ -263,22 +297,12 @@ float* iterate_in_int16(float* x, Shape shape, float scale, const std::vector<St
   return x;
 }
 
-Size int16_rational_workspace(Shape shape) {
-  return floats_for(shape, 0) + 3 * PanelProducts(shape).small();
-}
+Size int16_rational_workspace(Shape shape) { return floats_for(shape, PanelProducts(shape)); }
 
 float* rational_in_int16(float* x, Shape shape, float scale, const Rational& map) {
-  const PanelProducts products(shape);
-  with_operands(x, shape, 0, [&](auto&& operands) {
-    const auto gram = [&](float* out, const Epilogue& epilogue) {
-      operands.gram(products.square(), out, epilogue);
-    };
-    float* q = x + operands.used();
-    operands.pack(scale);
-    rational_multiplier(products, map, gram, q, q + products.small());
-    operands.load(products.square(), q);
-    operands.transform(true);
-  });
+  const PanelProducts panels(shape);
+  with_operands(x, shape, panels,
+                [&](auto&& operands) { operands.map_rationally(scale, panels, map); });
   return x;
 }
 

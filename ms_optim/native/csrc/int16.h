@@ -17,7 +17,8 @@ Size int16_workspace(Shape shape);
 // Orthogonalises scale · x in place. The bits do not depend on the number of threads.
 float* iterate_in_int16(float* x, Shape shape, float scale, const std::vector<Step>& steps);
 
-// The same for the rational method, of which only the first and the last product can bear it.
+// The same for the rational method's first and last product. With the three between them in int16
+// too, the error would be three to five times as large.
 Size int16_rational_workspace(Shape shape);
 float* rational_in_int16(float* x, Shape shape, float scale, const Rational& map);
 

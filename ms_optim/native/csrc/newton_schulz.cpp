@@ -27,7 +27,7 @@ struct Choice {
 bool int16_gains(Shape shape, bool rational) {
   const Isa isa = current_isa();
   if (isa == Isa::kGeneric || isa == Isa::kAvx512) return false;
-  if (rational && shape.longer() > kLongestSum) return false;
+  if (rational && (shape.size() <= 128 * 128 || shape.longer() > kLongestSum)) return false;
   return shape.shorter() > (isa > Isa::kAvx512 ? 96 : 80);
 }
 
