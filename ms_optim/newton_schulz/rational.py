@@ -1,5 +1,7 @@
 """The rational method in stock operators: one step as in Nakatsukasa's QDWH, and one quintic."""
 
+import math
+
 import mindspore as ms
 from mindspore import Tensor, mint, ops
 
@@ -7,8 +9,7 @@ from .coefficients import RATIONAL_QUINTIC, RATIONAL_STEP
 from .iteration import Iteration
 
 _PRODUCT = ops.BatchMatMul()
-# Of one float32 sum. An error of 1/c in R could leave I + c·R without a Cholesky factor.
-_MOST_TERMS = 8192
+_TRANSPOSE_BY = ops.BatchMatMul(transpose_a=True)
 
 
 @ms.jit_class
@@ -30,7 +31,7 @@ class Rational(Iteration):
     def iterate(self, x: Tensor, gram_form: bool) -> Tensor:
         c, alpha, beta = RATIONAL_STEP
         q0, q1, q2 = RATIONAL_QUINTIC
-        r = self.gram_by_halves(x)
+        r = self.gram_in_segments(x)
         identity = ops.eye(r.shape[1], dtype=ms.float32)
         # Cholesky raises at a NaN, which must reach the result instead. It does so through X.
         shifted = ops.select(ops.isfinite(r), r, ops.zeros_like(r)) * c + identity
@@ -44,11 +45,25 @@ class Rational(Iteration):
         q = z * alpha + _PRODUCT(h, z) * beta
         return _PRODUCT(x, q) if x.shape[1] > x.shape[2] else _PRODUCT(q, x)
 
-    def gram_by_halves(self, x: Tensor) -> Tensor:
-        _, rows, columns = x.shape
-        half = max(rows, columns) // 2
-        if half < max(_MOST_TERMS // 2, min(rows, columns)):
+    def gram_in_segments(self, x: Tensor) -> Tensor:
+        """R's rounding errors come out 959 times as large, and one of 1/c could leave I + c·R
+        without a Cholesky factor. So a long sum is cut into segments."""
+        batch, rows, columns = x.shape
+        side, length = min(rows, columns), max(rows, columns)
+        count = _segment_count(side, length)
+        if count == 1:
             return self.gram(x)
-        if rows > columns:
-            return self.gram_by_halves(x[:, :half]) + self.gram_by_halves(x[:, half:])
-        return self.gram_by_halves(x[:, :, :half]) + self.gram_by_halves(x[:, :, half:])
+        tall = x if rows > columns else x.transpose(0, 2, 1)
+        if length % count:
+            padding = ops.zeros((batch, count - length % count, side), ms.float32)
+            tall = ops.concat((tall, padding), 1)
+        segments = tall.reshape(batch * count, -1, side)
+        return _TRANSPOSE_BY(segments, segments).reshape(batch, count, side, side).sum(1)
+
+
+@ops.constexpr
+def _segment_count(side: int, length: int) -> int:
+    # A BLAS does not cut the sums of a thin matrix into blocks, so there a shorter one is long.
+    if length <= (512 if side < 32 else 8192):
+        return 1
+    return min(math.isqrt(length) // 4, length // side)  # the sums take no more room than X

@@ -58,6 +58,12 @@ def test_a_million_equal_terms_do_not_break_the_factorisation(backend):
     assert error(rational(x, backend), exact(x)) < 2e-2
 
 
+def test_long_constant_rows_whose_sums_round_one_way_stay_within_two_percent(backend):
+    levels = np.random.default_rng(0).uniform(0.2, 1, (40, 2, 1))
+    batch = np.float32(levels) * np.ones(1 << 15, np.float32)
+    assert max(map(error, rational(batch, backend), exact(batch))) < 2e-2
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_spoils_its_own_matrix_and_raises_nothing(backend, value):
     x = normal((2, 40, 96))
@@ -134,7 +140,7 @@ def test_it_runs_sharded_on_the_simulated_cluster():
 
 def kernels_of_a_step():
     ms.set_context(mode=ms.GRAPH_MODE, jit_config={"jit_level": "O0"})
-    params = parameters({"w": (24, 8)})
+    params = parameters({"w": (8, 601)})  # long enough to be summed in segments
     optimizer = Muon(params, method="rational")
     return launched_kernels(lambda: optimizer(tensors(gradients(params, 0))))
 

@@ -12,6 +12,12 @@ void add_to_diagonal(float* matrix, Part part, float added) {
   for (Size row = 0; row < part.rows; ++row) matrix[part.offset + row * (part.stride + 1)] += added;
 }
 
+// A BLAS does not cut the sums of a thin matrix into blocks, so there even a shorter one is long.
+Size segments_for(Shape shape) {
+  const bool is_long = shape.longer() > (shape.shorter() < 32 ? 2048 : kLongestSum);
+  return is_long ? std::sqrt(shape.longer() / 256) : 1;
+}
+
 }  // namespace
 
 void rational_multiplier(const Products& products, const Rational& map, const Gram& gram, float* q,
@@ -50,7 +56,7 @@ float* rational_in_float32(const Products& products, float* x, Shape shape, floa
   float* next = x + rational_workspace(products) - large;
   products.pack(x, next);
   float* q = x < next ? x + large : x - small;
-  const Size segments = shape.longer() > kLongestSum ? std::sqrt(shape.longer() / 256) : 1;
+  const Size segments = segments_for(shape);
   const auto gram = [&](float* out, const Epilogue& epilogue) {
     for (Size index = 0; index < segments; ++index) {  // Q's place holds the earlier ones' sum
       products.gram(x, {index, segments}, scale * scale, out, [&](Part part) {
