@@ -29,6 +29,7 @@ class MuonRule(MatrixRule):
     """
 
     slots = ("muon_m",)
+    stackable = True
 
     def direction(self, g: Tensor, state: Tensors, step: Tensor) -> tuple[Tensor, Tensors]:
         m = self.momentum * state[0] + g
@@ -102,6 +103,7 @@ class NorMuonRule(MuonRule):
     """NorMuon: divide each row by its running RMS, and restore the matrix's norm."""
 
     row_slot = "neuron_v"
+    stackable = True
 
     def normalize_rows(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         squares = ops.ReduceMean(True)(x * x, 2)
@@ -118,6 +120,8 @@ class NorMuonRule(MuonRule):
 class CautiousMuonRule(MuonRule):
     """Cautious weight decay: decay only the entries where x and p do not differ in sign."""
 
+    stackable = True
+
     @takes_scale_in_rate
     def apply(self, p: Tensor, x: Tensor, lr: Tensor, decay: Tensor) -> Tensor:
         agrees = (ops.sign(x) * ops.sign(p) >= 0).astype(ms.float32)
@@ -126,6 +130,8 @@ class CautiousMuonRule(MuonRule):
 
 class CautiousNorMuonRule(CautiousMuonRule, NorMuonRule):
     """Both."""
+
+    stackable = True
 
 
 class Muon(MatrixOptimizer):
