@@ -10,6 +10,7 @@ from .. import checks
 from ..engine.rates import rates_of
 from ..offload import Offload
 from ..parallel import data_parallel
+from ..parallel.agreement import failing_together
 from ..swap import SwapManager
 from ..training import LossScale, TrainStep
 from . import builders, optimizers
@@ -20,6 +21,7 @@ from .reading import Section, read
 _NOT_SHARDED = {2: "gradients", 3: "gradients and weights"}
 
 
+@failing_together()
 def from_config(
     network: nn.Cell,
     config: Any,

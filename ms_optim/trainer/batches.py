@@ -11,8 +11,8 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from .. import checks
-from ..parallel.agreement import together
-from . import random_state
+from ..parallel.agreement import failing_together, together
+from .random_state import Generators, State
 
 Position = dict[str, Any]
 _END = object()
@@ -25,6 +25,7 @@ class Batcher:
         batch_size: Items to make a batch of. With None, the items are batches already.
         collate_fn: From a list of items to a batch. By default, each field is stacked.
         even: Leave out the last few items, so that all ranks take the same number of steps.
+        generators: Those that reading the data may draw from.
 
     Attributes:
         length: The batches of an epoch, or None if that is not known beforehand.
@@ -40,6 +41,7 @@ class Batcher:
         batch_size: int | None,
         collate_fn: Callable[[list], Any] | None,
         even: bool,
+        generators: Generators | None,
     ) -> None:
         self.batch_size = None if batch_size is None else checks.integer("batch_size", batch_size)
         if collate_fn is not None and not callable(collate_fn):
@@ -47,10 +49,11 @@ class Batcher:
         if collate_fn is not None and batch_size is None:
             raise ValueError("collate_fn needs batch_size, the number of items that it gets")
         self.collate_fn, self.even = collate_fn, even
+        self._generators = generators or Generators()
         self.signature, self._model_name = inspect.signature(model.construct), type(model).__name__
         self._checked = self._warned = False
         self._epoch = 0
-        self._random: random_state.State = {}  # as the epoch began
+        self._random: State = {}  # as the epoch began
         self._first: int | None = None  # the checksum of an item that every rank reads
 
     def __len__(self) -> int:
@@ -62,7 +65,8 @@ class Batcher:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self.batches(self._epoch)
+        with failing_together():
+            yield from self.batches(self._epoch)
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[Any]:
         """An epoch's batches, from the `start`th on."""
@@ -70,10 +74,14 @@ class Batcher:
 
     def begin_epoch(self, epoch: int, start: int = 0) -> None:
         """Settle the epoch's order, unless it goes on from a `start`. All ranks call this."""
-        self._epoch, self._random = epoch, random_state.get()
+        self._epoch, self._random = epoch, self._generators.get()
 
     def in_step(self, epoch: int, start: int = 0) -> Iterator[Any]:
         """`batches`, for all ranks at once. If `even`, they end where the first of them does."""
+        with failing_together():
+            yield from self._in_step(epoch, start)
+
+    def _in_step(self, epoch: int, start: int) -> Iterator[Any]:
         for count, batch in enumerate(chain(self.batches(epoch, start), [_END])):
             ended = [batch is _END]
             if self.even or not count:
@@ -160,7 +168,10 @@ def checksum(item: Any, start: int = 0) -> int:
         for part in item.values() if isinstance(item, Mapping) else item:
             start = checksum(part, start)
         return start
-    array = item.float().asnumpy() if isinstance(item, Tensor) else np.asarray(item)
+    try:
+        array = item.float().asnumpy() if isinstance(item, Tensor) else np.asarray(item)
+    except (TypeError, ValueError, RuntimeError):  # only a collate_fn knows what to make of it
+        return start
     return start if array.dtype.hasobject else zlib.crc32(array.tobytes(), start)
 
 

@@ -11,6 +11,7 @@ from .. import checks
 from ..configs import builders, optimizers
 from ..configs.reading import Section, read
 from ..engine.rates import rates_of
+from ..parallel.agreement import failing_together
 from ..schedules import WithWarmup
 from . import configured_hooks
 from .data import is_sequence
@@ -29,6 +30,7 @@ _PLATEAU = "ReduceLROnPlateau"
 _WARMUPS = {f"{kind.title()}Warmup": kind for kind in ("linear", "constant", "exponential")}
 
 
+@failing_together()
 def build_trainer(name: str = "trainer", default_args: Mapping[str, Any] | None = None) -> Trainer:
     """Build a `Trainer` from a config. What is passed in wins over what the file says.
 

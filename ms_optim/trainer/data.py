@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -12,10 +12,10 @@ from mindspore import nn
 
 from .. import checks
 from .._mindspore.pipeline_seed import pipeline_seed
-from ..parallel import world_size
+from ..parallel import rank, world_size
 from ..parallel.agreement import together
-from . import random_state
 from .batches import Batcher, Position, checksum
+from .random_state import Generators
 from .streams import Stream
 
 
@@ -52,13 +52,14 @@ class Loader(Batcher):
         batch_size: int | None,
         *,
         share: tuple[int, int],
+        generators: Generators | None = None,
         even: bool = True,
         shuffle: bool = False,
         drop_last: bool = False,
         seed: int = 0,
         collate_fn: Callable[[list], Any] | None = None,
     ) -> None:
-        super().__init__(model, batch_size, collate_fn, even)
+        super().__init__(model, batch_size, collate_fn, even, generators)
         self.dataset, self._piped = dataset, isinstance(dataset, ds.Dataset)
         self.shuffle = checks.flag("shuffle", shuffle)
         self.seed = checks.integer("seed", seed, minimum=0)
@@ -81,6 +82,8 @@ class Loader(Batcher):
             )
         self.length = math.ceil(self._items / (self.batch_size or 1))
         self._order: dict[str, Any] | None = None  # of the epoch in progress
+        self._opening: dict[str, int] | None = None  # the first item that this rank read in it
+        self._resumed = False
         self._by_name = True
         if self._piped and collate_fn is None:
             columns, taken = dataset.get_col_names(), self.signature.parameters
@@ -98,6 +101,8 @@ class Loader(Batcher):
         # Ranks are often seeded apart, for their dropout, but must deal out one order.
         order = together(self._own_order, "the start of an epoch")[0]
         self._order = self._order if start and self._order else order
+        if not start:
+            self._opening, self._resumed = None, False
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[Any]:
         order = self._order or self._own_order()
@@ -113,10 +118,11 @@ class Loader(Batcher):
         if order["shuffle"]:
             indices = np.random.default_rng([order["seed"], epoch]).permutation(self._size)
         indices = indices[skipped + self._place : end : self._shares]
-        return self.collated(self.dataset[int(index)] for index in indices)
+        return self.collated(self._read(indices, start))
 
     def position(self, start: int) -> Position:
-        return {"order": self._order, "size": self._size, "stride": self._stride}
+        sizes = {"size": self._size, "stride": self._stride}
+        return {"order": self._order, "opening": self._opening, **sizes}
 
     def check_position(self, position: Position, checkpoint: str) -> None:
         then = position.get("size", self._size), position.get("stride", self._stride)
@@ -133,14 +139,39 @@ class Loader(Batcher):
             )
 
     def resume(self, position: Position) -> None:
-        self._order = position.get("order")
+        self._order, opening = position.get("order"), position.get("opening")
+        # A rank that has joined has other draws, and so perhaps another augmentation.
+        self._opening = opening if opening and opening["rank"] == rank() else None
+        self._resumed = self._opening is not None
+
+    def _read(self, indices: Iterable[int], start: int) -> Iterator[Any]:
+        if start and self._resumed and self._opening:
+            with self._generators.replaying(self._random):
+                self._note_opening(index := self._opening["index"], self.dataset[index])
+        for index in map(int, indices):
+            item = self.dataset[index]
+            if not start and self._opening is None:
+                self._note_opening(index, item)
+            yield item
+
+    def _note_opening(self, index: int, item: Any) -> None:
+        """Keep a checksum of the epoch's first item; after a resume, compare it with the saved."""
+        opening = {"rank": rank(), "index": index, "mark": checksum(item)}
+        resumed, self._resumed, self._opening = self._resumed, False, self._opening or opening
+        if resumed and opening != self._opening:
+            warnings.warn(
+                "the epoch does not begin with the item that it did in the saved run, so items or "
+                "draws may be repeated and others missed: the data set or its order has changed, "
+                "or it draws from a generator that checkpoints do not hold",
+                stacklevel=2,
+            )
 
     def _own_order(self) -> dict[str, Any]:
         return {"shuffle": self.shuffle, "seed": self.seed, "pipeline_seed": ds.config.get_seed()}
 
     def _match_other_ranks(self) -> None:
         if not self._piped:
-            with random_state.replaying({}):
+            with self._generators.replaying({}):
                 self._first = checksum(self.dataset[0])
         sizes, lengths = zip(*together(lambda: (self._size, self.length), "counting its data"))
         if self.even:
@@ -160,18 +191,21 @@ class Loader(Batcher):
         with pipeline_seed(seed):
             rows = self.dataset.create_dict_iterator(num_epochs=1, output_numpy=True)
             for count, row in enumerate(rows):
-                if not count and world_size() > 1 and not self._sharded:
-                    self._first = checksum(row)
+                if not count:
+                    self._note_opening(0, row)
+                    if world_size() > 1 and not self._sharded:
+                        self._first = checksum(row)
                 yield row
 
     def _after(self, skipped: int, rows: Iterator[Any]) -> Iterator[Any]:
         if skipped:
-            present = random_state.get()
-            random_state.put(self._random)
+            generators = self._generators
+            present = generators.get()
+            generators.put(self._random)
             next(islice(rows, skipped, skipped), None)
             # A pipeline reads ahead, so a generator that it draws from was saved too far on.
-            drawn = [k for k, state in random_state.get().items() if state != self._random.get(k)]
-            random_state.put({k: state for k, state in present.items() if k not in drawn})
+            drawn = [k for k, state in generators.get().items() if state != self._random.get(k)]
+            generators.put({k: state for k, state in present.items() if k not in drawn})
         yield from rows
 
     def _row(self, row: dict[str, Any]) -> Any:

@@ -84,6 +84,10 @@ def priority(hook: Hook) -> int:
     return checks.integer("a hook's priority", getattr(hook, "priority", hook.PRIORITY), minimum=0)
 
 
+def overrides(hook: Hook, method: str) -> bool:
+    return getattr(type(hook), method) is not getattr(Hook, method)
+
+
 def check_hook(hook: Any) -> None:
     """Refuse what is no Hook, and a method that is named like a stage but would never run."""
     if not isinstance(hook, Hook):

@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +15,7 @@ from ..parallel import data_parallel, rank
 from ..parallel.agreement import all_or_none, failing_together, in_collectives, meet, together
 from ..swap import SwapConfig, SwapManager
 from ..training import TrainStep, checkpoint
-from . import random_state
+from . import hook_states
 from .batches import Batcher, Position, arguments, size_of
 from .data import loader
 from .frozen import FrozenParts
@@ -25,6 +24,7 @@ from .hooks.checkpoints import CheckpointHook
 from .hooks.evaluation import EvaluationHook
 from .hooks.loggers import JsonLoggerHook, ProgressHook
 from .hooks.optimization import LrSchedulerHook, MixedPrecisionHook, OptimizerHook
+from .random_state import Generators, State
 from .repeating import epoch_start_again
 from .signals import Interruption
 from .validation import Means, from_rank_0, mean_of
@@ -96,7 +96,11 @@ class Trainer:
         self.max_epochs = None if max_epochs is None else checks.integer("max_epochs", max_epochs)
         self.max_steps = None if max_steps is None else checks.integer("max_steps", max_steps)
         self.use_fp16 = checks.flag("use_fp16", use_fp16)
-        both = {"share": data_parallel(getattr(optimizer, "model", None)), "collate_fn": collate_fn}
+        self.hooks: list[Hook] = []
+        data = {"dataset": dataset, "eval_dataset": eval_dataset, "collate_fn": collate_fn}
+        self._generators = Generators(lambda: {**data, **hook_states.by_name(self.hooks)}, self)
+        share = data_parallel(getattr(optimizer, "model", None))
+        both = {"share": share, "collate_fn": collate_fn, "generators": self._generators}
         order = {"shuffle": shuffle, "drop_last": drop_last, "seed": seed}
         self.train_dataloader = loader(dataset, model, batch_size, **both, **order)
         if self.train_dataloader.once and (max_epochs or 1) > 1:
@@ -116,12 +120,11 @@ class Trainer:
         self.val_outputs: dict[Any, Any] = {}
         self.metrics: dict[str, float] = {}
         self.should_stop = self.resumed = self._in_iteration = False
-        self._epoch_random: random_state.State = {}  # as the present epoch began
+        self._epoch_random: State = {}  # as the present epoch began
         self._next = 0, 0, 0  # the epoch, inner_iter and iter at which a checkpoint would go on
         self._frozen = FrozenParts(model)
         self._swap = swap_blocks, swap_config
         self._inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None
-        self.hooks: list[Hook] = []
         for hook in hooks:
             self.register_hook(hook)
         together(lambda: _prepare(os.path.expanduser(work_dir)))
@@ -158,6 +161,7 @@ class Trainer:
             self.step.set_inputs(*inputs, **named)
 
     @cached_property
+    @failing_together()
     def step(self) -> TrainStep:
         """The `TrainStep`. It is built from the hooks' options when it is first needed."""
         self.register_optimizers_hook()
@@ -200,6 +204,7 @@ class Trainer:
         """The tag of a checkpoint saved now."""
         return f"iter_{self.iters_done}"
 
+    @failing_together()
     def invoke_hook(self, stage: str) -> None:
         """Call every hook's method for `stage`. The counters move on with the stages."""
         checks.choice("stage", stage, STAGES)
@@ -210,7 +215,7 @@ class Trainer:
             self._frozen.check()
             self._next = self.epoch, self.inner_iter + 1, self.iter + 1
         elif stage == "before_train_epoch" and not self.inner_iter:
-            self._epoch_random = random_state.get()
+            self._epoch_random = self._generators.get()
         elif stage == "after_train_epoch":
             self._next = self.epoch + 1, 0, self.iter
         with self._if_repeated(stage):
@@ -279,7 +284,13 @@ class Trainer:
     def save_checkpoint(self, directory: files.PathLike | None = None, tag: Any = None) -> Path:
         """Save the step, the place in the data, the random generators and the hooks' states."""
         position = self.train_dataloader.position(self._next[1])
-        own = {"data": position, "random": random_state.get(), "epoch_random": self._epoch_random}
+        hooks = {name: hook.state_dict() for name, hook in hook_states.by_name(self.hooks).items()}
+        own = {
+            "data": position,
+            "random": self._generators.get(),
+            "epoch_random": self._epoch_random,
+            "hooks": hook_states.unlike_rank_0(hooks),
+        }
         state = {
             "next": self._next,
             "batches": self.train_dataloader.length,
@@ -287,7 +298,7 @@ class Trainer:
             "own": checkpoint.PerRank(own),
             "frozen": self._frozen.changes(),
             "metrics": {key: float(value) for key, value in self.metrics.items()},
-            "hooks": {name: hook.state_dict() for name, hook in self._named_hooks()},
+            "hooks": hooks,
         }
         directory = self.checkpoint_dir if directory is None else directory
         return self.step.save_checkpoint(
@@ -309,10 +320,8 @@ class Trainer:
         self._frozen.expect(state.get("frozen", {}))
         own = state.get("own") or {}
         self._epoch_random = own.get("epoch_random", {})
-        random_state.put(own.get("random", {}))
-        for name, hook in self._named_hooks():
-            if name in state["hooks"]:
-                hook.load_state_dict(state["hooks"][name])
+        self._generators.put(own.get("random", {}))
+        hook_states.load(self.hooks, state["hooks"] | own.get("hooks", {}))
 
     def _check_saved(self, client_state: Any, saved: str) -> None:
         if not isinstance(client_state, dict) or "trainer" not in client_state:
@@ -346,8 +355,11 @@ class Trainer:
     def _if_repeated(self, stage: str) -> AbstractContextManager[None]:
         """A stage that a resumed run goes through for a second time must not count twice."""
         if stage == "before_train_epoch" and self.inner_iter:
-            return epoch_start_again(self.hooks, self.step.rates, self._epoch_random)
-        return random_state.replaying({}) if stage == "before_run" and self.iter else nullcontext()
+            draws = self._generators, self._epoch_random
+            return epoch_start_again(self.hooks, self.step.rates, *draws)
+        if stage == "before_run" and self.iter:
+            return self._generators.replaying({})
+        return nullcontext()
 
     def _validate(self, batch: Any, means: Means, sharded: bool) -> None:
         positional, named = arguments(batch)
@@ -401,12 +413,6 @@ class Trainer:
     def _add_default(self, kind: type[Hook], wanted: bool, **options: Any) -> None:
         if wanted and not any(isinstance(hook, kind) for hook in self.hooks):
             self.register_hook(kind(**options))
-
-    def _named_hooks(self) -> Iterator[tuple[str, Hook]]:
-        counts: Counter[str] = Counter()
-        for hook in self.hooks:
-            counts[name := type(hook).__name__] += 1
-            yield f"{name}.{counts[name]}", hook
 
 
 def _position(state: dict[str, Any]) -> Position:

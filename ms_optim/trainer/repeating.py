@@ -6,20 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ..engine.rates import Rates
-from . import random_state
-from .hook import Hook
+from .hook import Hook, overrides
+from .random_state import Generators, State
 
 
 @contextmanager
 def epoch_start_again(
-    hooks: Sequence[Hook], rates: Rates, draws: random_state.State
+    hooks: Sequence[Hook], rates: Rates, generators: Generators, draws: State
 ) -> Iterator[None]:
     """The stage gets the `draws` that it had before, and leaves the hooks' states as they are."""
-    acting = (h for h in hooks if type(h).before_train_epoch is not Hook.before_train_epoch)
-    stateful = (h for h in acting if type(h).state_dict is not Hook.state_dict)
+    acting = (hook for hook in hooks if overrides(hook, "before_train_epoch"))
+    stateful = (hook for hook in acting if overrides(hook, "state_dict"))
     states = [(hook, copy.deepcopy(hook.state_dict())) for hook in stateful]
     before = copy.deepcopy(rates.saved())
-    with random_state.replaying(draws):
+    with generators.replaying(draws):
         yield
     for hook, state in states:
         hook.load_state_dict(state)

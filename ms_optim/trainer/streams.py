@@ -8,8 +8,8 @@ from mindspore import nn
 
 from .. import checks
 from ..parallel import world_size
-from . import random_state
 from .batches import Batcher, Position, checksum
+from .random_state import Generators
 
 _REMEDY = (
     "pass an iterable that gives the same items each time, or a function that returns one; "
@@ -30,13 +30,14 @@ class Stream(Batcher):
         batch_size: int | None,
         *,
         share: tuple[int, int],
+        generators: Generators | None = None,
         even: bool = True,
         shuffle: bool = False,
         drop_last: bool = False,
         seed: int = 0,
         collate_fn: Callable[[list], Any] | None = None,
     ) -> None:
-        super().__init__(model, batch_size, collate_fn, even)
+        super().__init__(model, batch_size, collate_fn, even, generators)
         if checks.flag("shuffle", shuffle):
             raise ValueError("shuffle is for a sequence; an iterable must shuffle itself")
         self.dataset, self.once = dataset, isinstance(dataset, Iterator)
@@ -95,7 +96,7 @@ class Stream(Batcher):
         saved = self._saved or {}
         # An older checkpoint has only the mark, which is of the last item that was dealt out.
         dealt = 1 if "read" in saved else self._share[1]
-        with random_state.replaying(self._random):
+        with self._generators.replaying(self._random):
             items = self._items(epoch)
             for count, item in enumerate(islice(items, saved.get("read", start * self._stride)), 1):
                 if count % dealt == 0:

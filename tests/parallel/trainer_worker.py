@@ -1,5 +1,6 @@
 """Checks of the step and the trainer on two ranks, which share one launch of msrun."""
 
+import json
 import os
 import warnings
 from pathlib import Path
@@ -11,11 +12,19 @@ import pytest
 from mindspore import nn
 from mindspore.communication import get_rank, init
 
-from ms_optim import BestCheckpointHook, CheckpointHook, Hook, TrainStep, load_weights
+from ms_optim import (
+    BestCheckpointHook,
+    CheckpointHook,
+    Hook,
+    TrainStep,
+    build_trainer,
+    from_config,
+    load_weights,
+)
 from ms_optim.parallel.agreement import together
 from ms_optim.training import checkpoint
 from tests.support import array
-from tests.trainer.test_resume import Crash, Seen, echoing, numbers
+from tests.trainer.test_resume import Counting, Echo, Seen, echoing, numbers
 from tests.trainer.test_trainer import items, trainer_of
 from tests.training.nets import Linear, grads
 
@@ -138,21 +147,52 @@ def what_one_rank_raises_all_raise():
         echoing("failing", numbers(4 * get_rank()))
 
 
-def streamed():
-    return iter(numbers(8))
+def a_config_that_one_rank_lacks_raises_on_all():
+    config = {"train": {"max_epochs": 1, "optimizer": {"type": "AdamW", "lr": 0.1}}}
+    arguments = {"model": Echo(), "train_dataset": numbers(4), "work_dir": "configured"}
+    with pytest.raises(FileNotFoundError, match=r"absent\.json"):
+        build_trainer("trainer", {"cfg_file": [config, "absent.json"][get_rank()], **arguments})
+    config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "AdamW"}}
+    with pytest.raises(FileNotFoundError, match=r"absent\.json"):
+        from_config(Echo(), [config, "absent.json"][get_rank()])
 
 
-def each_rank_goes_on_with_its_own_draws():
-    """One process then loads "sequence" and "stream", which stop after an epoch's last batch."""
-    for name, data in ("sequence", numbers(8)), ("stream", streamed):
-        np.random.seed(get_rank())
-        trainer = echoing(name, data, Seen(crash=2), CheckpointHook(by_epoch=False))
-        with pytest.raises((Crash, RuntimeError), match=r"Seen\.before_train_iter"):
-            trainer.fit()
+def in_a_loop_of_ones_own_all_raise_too():
+    class Failing(Hook):
+        def before_train_iter(self, trainer):
+            assert get_rank() == 0, "a hook fails"
+
+    class Damaged(list):
+        def __getitem__(self, index):
+            assert index != 1, "an item is damaged"
+            return super().__getitem__(index)
+
+    def drive(trainer):
+        trainer.invoke_hook("before_train_epoch")
+        for batch in trainer.train_dataloader:
+            trainer.invoke_hook("before_train_iter")
+            trainer.train_step(trainer.model, batch)
+
+    with pytest.raises((AssertionError, RuntimeError), match="a hook fails"):
+        drive(echoing("driven", numbers(4), Failing()))
+    with pytest.raises((AssertionError, RuntimeError), match="an item is damaged"):
+        drive(echoing("driven", Damaged(numbers(4))))
+
+
+def each_rank_goes_on_with_its_own_draws_and_hooks():
+    np.random.seed(get_rank())
+    trainer = echoing("own", numbers(8), apart := Counting(), alike := Counting())
+    apart.count, alike.count = {"sums": np.full(1 + get_rank(), 7)}, np.arange(5)
+    folder = trainer.save_checkpoint()
     expected = np.random.random()
     np.random.seed(9)
+    apart.count = alike.count = None
     trainer.load_checkpoint()
     assert np.random.random() == expected
+    assert apart.count["sums"].tolist() == [[7], [7, 7]][get_rank()]
+    assert alike.count.tolist() == [0, 1, 2, 3, 4]
+    tensors = json.loads((folder / "manifest.json").read_text())["tensors"]
+    assert sum(about["shape"] == [5] for about in tensors.values()) == 1
 
 
 if __name__ == "__main__":
@@ -166,7 +206,9 @@ if __name__ == "__main__":
         uneven_data_ends_together()
         a_bad_micro_batch_on_one_rank_raises_on_all()
         what_one_rank_raises_all_raise()
-        each_rank_goes_on_with_its_own_draws()
+        a_config_that_one_rank_lacks_raises_on_all()
+        in_a_loop_of_ones_own_all_raise_too()
+        each_rank_goes_on_with_its_own_draws_and_hooks()
         # Last, since MindSpore cannot index a Tensor after an error inside an eager gradient.
         a_shape_that_one_ranks_network_refuses_raises_on_all()
         os.chdir("..")

@@ -4,6 +4,7 @@ import json
 import random
 import warnings
 import zlib
+from types import SimpleNamespace
 
 import mindspore as ms
 import numpy as np
@@ -106,6 +107,132 @@ def test_a_data_set_goes_on_with_the_next_draws(run, module):
     assert run(*arguments, max_epochs=1) == draws[4:]
 
 
+def with_torch(make):
+    def draws():
+        torch = pytest.importorskip("torch")
+        generator = make(torch)
+        return lambda: float(torch.rand(1, generator=generator))
+
+    return draws
+
+
+def from_mindspore():
+    """The operators that draw from this generator have no CPU kernels, so it is moved by hand."""
+    ms.manual_seed(0)
+    return lambda: ms.default_generator.manual_seed(ms.initial_seed() + 1).initial_seed()
+
+
+def from_the_top_of_the_script():
+    global SCRIPTS_OWN
+    SCRIPTS_OWN = np.random.default_rng(0)
+    return lambda: SCRIPTS_OWN.random()
+
+
+def in_a_list_of_transforms(generator):
+    def draws():
+        transforms = [SimpleNamespace(generator=generator())]
+        return lambda: transforms[0].generator.random()
+
+    return draws
+
+
+GENERATORS = {
+    "default_rng": in_a_list_of_transforms(lambda: np.random.default_rng(0)),
+    "Philox": in_a_list_of_transforms(lambda: np.random.Generator(np.random.Philox(0))),
+    "RandomState": in_a_list_of_transforms(lambda: np.random.RandomState(0)),
+    "Random": in_a_list_of_transforms(lambda: random.Random(0)),
+    "top level": from_the_top_of_the_script,
+    "MindSpore's": from_mindspore,
+    "PyTorch's": with_torch(lambda torch: torch.manual_seed(0) and None),
+    "torch.Generator": with_torch(lambda torch: torch.Generator().manual_seed(0)),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("seeded", GENERATORS.values(), ids=GENERATORS)
+def test_a_data_set_goes_on_with_the_next_draws_of_any_generator(run, seeded):
+    draw = seeded()
+    draws = [np.float32(draw()) for _ in range(17)][1:]
+    found = [run("run", lambda: Drawing(seeded()), crash=stop) for stop in (2, 4, None)]
+    assert found == [draws[:4], draws[4:8], draws[8:]]
+
+
+@pytest.mark.parametrize("stage", ["__init__", "before_run", "before_train_epoch"])
+def test_a_hooks_own_generator_goes_on_whenever_the_hook_makes_it(run, stage):
+    def make(self, trainer=None):
+        self.trainer, self.generator = trainer, np.random.default_rng(0)
+
+    draws = []
+    after = {"after_train_iter": lambda self, _: draws.append(self.generator.random())}
+    kind = type("Noisy", (Hook,), {stage: make, **after})
+    for stop in 2, None:
+        run("run", lambda: numbers(8), kind(), crash=stop, max_epochs=1)
+    assert draws == np.random.default_rng(0).random(4).tolist()
+
+
+@pytest.mark.parametrize(
+    "kind", [list, lambda x: ms.dataset.NumpySlicesDataset({"x": x}, shuffle=False)]
+)
+def test_data_that_comes_in_another_order_after_a_resume_is_reported(run, kind):
+    run("run", lambda: kind(numbers(8)), crash=2)
+    with pytest.warns(UserWarning, match="does not begin with the item that it did in the saved"):
+        run("run", lambda: kind(numbers(8)[::-1]))
+
+
+def test_items_that_only_a_collate_fn_can_read_still_resume(run):
+    class Opaque:
+        def __array__(self, *_, **__):
+            raise TypeError("not an array")
+
+    data = lambda: [(x, Opaque()) for x in numbers(8)]  # noqa: E731
+    options = {"max_epochs": 1, "collate_fn": lambda items: np.stack([x for x, _ in items])}
+    assert run("run", data, crash=2, **options) + run("run", data, **options) == list(range(8))
+
+
+def test_a_loop_of_ones_own_goes_on_in_mid_epoch(run, tmp_path):
+    run("run", lambda: numbers(8), crash=3)
+    trainer = echoing(tmp_path / "run", numbers(8))
+    trainer.load_checkpoint()
+    trainer.invoke_hook("before_train_epoch")
+    (batch,) = trainer.train_dataloader.in_step(trainer.epoch, trainer.inner_iter)
+    assert batch.tolist() == [[6], [7]]
+
+
+class Counting(Hook):
+    count = 0
+
+    def after_train_iter(self, trainer):
+        self.count += 1
+
+    def state_dict(self):
+        return self.count
+
+    def load_state_dict(self, state):
+        self.count = state
+
+
+def test_a_hook_whose_state_changes_after_the_save_is_reported(run):
+    late = Counting()
+    late.priority = 80
+    with pytest.warns(UserWarning, match=r"Counting\.after_train_iter runs after the save.* 70"):
+        run("late", lambda: numbers(2), late)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        run("by_epoch", lambda: numbers(2), late, CheckpointHook())
+        run("early", lambda: numbers(2), Counting())
+
+
+def test_a_hook_under_a_new_name_is_reported_but_not_one_that_is_added_or_removed(run):
+    renamed = type("Renamed", (Counting,), {})
+    run("run", lambda: numbers(2), Counting())
+    with pytest.warns(UserWarning, match="Renamed.1 starts afresh, and the saved state of Counti"):
+        run("run", lambda: numbers(2), renamed())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        run("run", lambda: numbers(2), Counting(), renamed())
+        run("run", lambda: numbers(2))
+
+
 def shuffling_itself():
     return lambda: (np.float32([x + random.random()]) for x in np.random.permutation(8))
 
@@ -119,12 +246,33 @@ def indexed_pipeline():
     return ms.dataset.GeneratorDataset(Drawing(np.random.random), ["x"], shuffle=True)
 
 
+def pipeline_with_a_generator_of_its_own():
+    rows = ms.dataset.GeneratorDataset(Drawing(GENERATORS["default_rng"]()), ["x"], shuffle=False)
+    for _ in range(6):
+        rows = rows.project(["x"])
+    return rows
+
+
+def stream_with_a_generator_of_its_own():
+    generator = np.random.default_rng(0)
+    return lambda: iter(generator.permutation(numbers(8)))
+
+
 def sharded_pipeline():
     return ms.dataset.NumpySlicesDataset({"x": numbers(16)}, num_shards=2, shard_id=0, shuffle=True)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "data", [shuffling_itself, augmenting_pipeline, indexed_pipeline, sharded_pipeline]
+    "data",
+    [
+        shuffling_itself,
+        augmenting_pipeline,
+        indexed_pipeline,
+        sharded_pipeline,
+        pipeline_with_a_generator_of_its_own,
+        stream_with_a_generator_of_its_own,
+    ],
 )
 def test_random_data_that_is_read_up_to_its_place_goes_on_as_it_would_have(run, data):
     whole = run("whole", data, max_epochs=3)
@@ -210,7 +358,8 @@ def test_an_epoch_that_cannot_be_finished_is_refused_but_one_that_is_over_loads(
 @pytest.mark.parametrize("data", [lambda: numbers(8), lambda: lambda: iter(numbers(8))])
 def test_the_state_that_earlier_releases_saved_resumes(run, tmp_path, data):
     mark = zlib.crc32(np.float32(3).tobytes())
-    state = {"next": [0, 2, 2], "metrics": {}, "hooks": {"EarlyStopHook.1": [0.5, 1]}, "mark": mark}
+    hooks = {"EarlyStopHook.1": [0.5, 1], "CheckpointHook.1": []}
+    state = {"next": [0, 2, 2], "metrics": {}, "hooks": hooks, "mark": mark}
     trainer = echoing(tmp_path / "run", data(), stop := EarlyStopHook())
     state["batches"] = trainer.train_dataloader.length
     trainer.step.save_checkpoint(trainer.checkpoint_dir, client_state={"trainer": state})

@@ -8,8 +8,9 @@ from ... import checks
 from ...parallel import rank
 from ...parallel.agreement import together
 from ...training import checkpoint
-from ..hook import PeriodicHook
+from ..hook import PeriodicHook, overrides, priority
 from .evaluation import MetricHook
+from .optimization import LrSchedulerHook
 
 
 class CheckpointHook(PeriodicHook):
@@ -27,6 +28,17 @@ class CheckpointHook(PeriodicHook):
         super().__init__(interval, by_epoch)
         self.keep_last = None if keep_last is None else checks.integer("keep_last", keep_last)
         self.tags: list[str] = []
+
+    def before_run(self, trainer: Any) -> None:
+        stage = "after_train_epoch" if self.by_epoch else "after_train_iter"
+        for hook in trainer.hooks[trainer.hooks.index(self) + 1 :]:
+            ours = isinstance(hook, CheckpointHook | LrSchedulerHook)
+            if overrides(hook, stage) and overrides(hook, "state_dict") and not ours:
+                warnings.warn(
+                    f"{type(hook).__name__}.{stage} runs after the save, so a resume loses what "
+                    f"it last did to the hook's state; give it a priority below {priority(self)}",
+                    stacklevel=2,
+                )
 
     def act(self, trainer: Any) -> None:
         # The checkpoint lists the tags that are about to go too, in case a kill comes between.

@@ -1,9 +1,11 @@
 """`client_state`: JSON, in which arrays and Tensors are references to the checkpoint's data."""
 
+import hashlib
 import itertools
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import mindspore as ms
@@ -22,7 +24,7 @@ _DEPTH = 200
 
 @dataclass(frozen=True)
 class PerRank:
-    """Plain JSON that each rank saves for itself. A rank that did not take part loads None."""
+    """A state that each rank saves for itself. A rank that did not take part loads None."""
 
     value: Any
 
@@ -32,10 +34,14 @@ def encode(state: Any) -> tuple[Any, dict[str, Item]]:
     items: dict[str, Item] = {}
     owned = itertools.count()  # apart from the arrays, whose number may differ between ranks
 
-    def refer(value: Any) -> Any:
+    def refer(value: Any, inside: str = "") -> Any:
+        """`inside` is the key of the `PerRank` that holds the value, if one does."""
         if isinstance(value, PerRank):
-            key, text = f"{_PREFIX}own{next(owned)}", json.dumps(value.value).encode()
-            items[f"{key}.rank{rank()}"] = Item(np.frombuffer(text, np.uint8), own=True)
+            key = f"{_PREFIX}own{next(owned)}"
+            own = f"{key}.rank{rank()}"
+            text = json.dumps(value.value, default=partial(refer, inside=own))
+            _check_depth(json.loads(text))
+            items[own] = Item(np.frombuffer(text.encode(), np.uint8), own=True)
             return {_REFERENCE: key, "kind": "rank"}
         if isinstance(value, Tensor):
             kind, item = "tensor", Item(value)
@@ -46,7 +52,8 @@ def encode(state: Any) -> tuple[Any, dict[str, Item]]:
             raise TypeError(f"it holds a {type(value).__name__}")
         if not can_store(value.dtype if kind != "tensor" else stored_type(item.dtype)):
             raise TypeError(f"it holds an array of type {item.dtype}")
-        items[key := f"{_PREFIX}{len(items)}"] = item
+        key = f"{inside}.{len(items)}" if inside else f"{_PREFIX}{len(items)}"
+        items[key] = replace(item, own=bool(inside))
         return {_REFERENCE: key, "kind": kind}
 
     try:
@@ -59,6 +66,16 @@ def encode(state: Any) -> tuple[Any, dict[str, Item]]:
     return plain, items
 
 
+def client_digest(state: Any) -> str:
+    """Equal for two states that would be saved alike."""
+    plain, items = encode(state)
+    kinds = [(item.dtype, item.whole_shape) for item in items.values()]
+    found = hashlib.sha256(json.dumps([plain, kinds]).encode())
+    for item in items.values():
+        found.update(item.values().reshape(-1).data)
+    return found.hexdigest()
+
+
 def decode(plain: Any, tensors: Mapping[str, Any], read: Callable[[str], np.ndarray]) -> Any:
     """The state that `encode` was given, from a manifest's `tensors` and a way to read them."""
 
@@ -66,7 +83,7 @@ def decode(plain: Any, tensors: Mapping[str, Any], read: Callable[[str], np.ndar
         key = entry.get(_REFERENCE)
         if isinstance(key, str) and entry.get("kind") == "rank":
             key += f".rank{rank()}"
-            return json.loads(read(key).tobytes()) if key in tensors else None
+            return json.loads(read(key).tobytes(), object_hook=resolve) if key in tensors else None
         if not isinstance(key, str) or key not in tensors:
             return entry
         values = read(key)
