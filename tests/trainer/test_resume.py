@@ -418,6 +418,13 @@ def test_only_a_better_checkpoint_replaces_the_best_after_a_crash(run, tmp_path,
     assert best_after(9, 8, 3, 2, 0.5) == 0.5
 
 
+def test_two_metrics_that_would_replace_each_others_best_checkpoint_are_reported(tmp_path):
+    hooks = BestCheckpointHook(), BestCheckpointHook("accuracy", "max")
+    trainer = echoing(tmp_path, numbers(2), *hooks, eval_dataset=numbers(2))
+    with pytest.warns(UserWarning, match="by 'loss' and by 'accuracy' both go to work_dir/best"):
+        trainer.invoke_hook("before_run")
+
+
 @pytest.mark.parametrize("kind", [BestCheckpointHook, EarlyStopHook, ReduceLROnPlateau])
 def test_the_best_value_of_one_metric_is_not_taken_for_anothers(kind):
     saved, same, other = kind(), kind(), kind(metric="error")

@@ -75,6 +75,16 @@ class BestCheckpointHook(MetricHook):
 
     PRIORITY = 70
 
+    def before_run(self, trainer: Any) -> None:
+        super().before_run(trainer)
+        first = next(hook for hook in trainer.hooks if isinstance(hook, BestCheckpointHook))
+        if (first.metric, first.sign) != (self.metric, self.sign):
+            warnings.warn(
+                f"the best checkpoints by {first.metric!r} and by {self.metric!r} both go to "
+                "work_dir/best, where each replaces the other; keep one BestCheckpointHook",
+                stacklevel=2,
+            )
+
     def after_val(self, trainer: Any) -> None:
         directory = trainer.work_dir / "best"
         if trainer.resumed:  # It may have been saved after the checkpoint that the run is from.
