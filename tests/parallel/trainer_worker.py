@@ -154,7 +154,7 @@ def a_config_that_one_rank_lacks_raises_on_all():
         build_trainer("trainer", {"cfg_file": [config, "absent.json"][get_rank()], **arguments})
     config = {"train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "AdamW"}}
     with pytest.raises(FileNotFoundError, match=r"absent\.json"):
-        from_config(Echo(), [config, "absent.json"][get_rank()])
+        from_config(Echo(), [config, "absent.json"][get_rank()])(numbers(1)[0])
 
 
 def in_a_loop_of_ones_own_all_raise_too():
