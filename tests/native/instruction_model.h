@@ -10,6 +10,7 @@
 
 #define _IMMINTRIN_H_INCLUDED
 #define MSO_BF16_INSTRUCTIONS_H
+#define MSO_FLOAT32_INSTRUCTIONS_H
 #define MSO_INT16_INSTRUCTIONS_H
 #define MSO_AVX512
 #define MSO_BF16
@@ -24,20 +25,16 @@ typedef std::uint16_t Halves __attribute__((vector_size(64)));
 typedef int Places __attribute__((vector_size(32)));
 
 template <class Pointer>
-Pointer on_a_line(Pointer address, int bytes = 64) {
-  if (reinterpret_cast<std::uintptr_t>(address) % bytes) std::abort();
+Pointer on_a_line(Pointer address) {
+  if (reinterpret_cast<std::uintptr_t>(address) % 64) std::abort();
   return address;
 }
 
-#define _mm256_load_ps(from) (*(const __m256*)on_a_line(from, 32))
-#define _mm256_store_ps(to, value) (*(__m256*)on_a_line(to, 32) = (value))
 #define _mm256_storeu_ps(to, value) (*(__m256*)(to) = (value))
 #define _mm256_loadu2_m128(high, low) \
   (__m256{(low)[0], (low)[1], (low)[2], (low)[3], (high)[0], (high)[1], (high)[2], (high)[3]})
 #define _mm256_unpacklo_ps(a, b) __builtin_shuffle(a, b, Places{0, 8, 1, 9, 4, 12, 5, 13})
 #define _mm256_unpackhi_ps(a, b) __builtin_shuffle(a, b, Places{2, 10, 3, 11, 6, 14, 7, 15})
-#define _mm256_set1_ps(value) (__m256{} + (value))
-#define _mm256_fmadd_ps(a, b, c) ((a) * (b) + (c))
 
 #define _mm512_loadu_ps(from) (*(const __m512*)(from))
 #define _mm512_loadu_si512(from) (*(const __m512i*)(from))
@@ -73,6 +70,11 @@ namespace mso {
 inline bool has_avx512_bf16() { return true; }
 inline bool has_avx_vnni() { return true; }
 inline bool enable_amx() { return true; }
+
+template <class Vector>
+void add_product(Vector& sum, float factor, const Vector& by) {
+  sum += factor * by;
+}
 
 inline __m512i narrow(__m512 low, __m512 high) {
   Halves result;

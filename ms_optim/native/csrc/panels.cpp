@@ -26,10 +26,10 @@ PanelProducts::PanelProducts(Shape shape)
       m_(ceil_div(shape.longer(), side_)),
       n_(ceil_div(shape.shorter(), side_)) {}
 
-// X is kept tall, whichever way the caller's lies, and is padded with zeros. A panel takes half of
-// the level-1 cache, and the other factor streams through the rest.
+// X is kept tall, whichever way the caller's lies, and is padded with zeros. A panel of each factor
+// fits in three quarters of the level-1 cache. In all of it, one would evict the other.
 Grid PanelProducts::grid(Size rows) const {
-  const Size block = side_ * side_, fitting = caches.level1 / 2 / (block * Size{sizeof(float)});
+  const Size block = side_ * side_, fitting = caches.level1 * 3 / 8 / (block * Size{sizeof(float)});
   return Grid::in_bands(rows, n_, std::clamp<Size>(fitting, 1, kTallestBand / side_), block);
 }
 

@@ -4,31 +4,24 @@
 #include "isa.h"
 #include "prefetch.h"
 
+#ifdef MSO_X86
+#include "float32_instructions.h"
+#endif
+
 namespace mso {
 
 #ifdef MSO_X86
 
 namespace {
 
-// Vectors pass by reference, so that these can be called from code of any instruction set.
 struct Avx2 {
   using Vector = __m256;
   static constexpr int kLanes = 8;
-  MSO_AVX2 static void load(Vector& to, const float* from) { to = _mm256_load_ps(from); }
-  MSO_AVX2 static void store(float* to, const Vector& from) { _mm256_store_ps(to, from); }
-  MSO_AVX2 static void add_product(Vector& sum, float factor, const Vector& by) {
-    sum = _mm256_fmadd_ps(_mm256_set1_ps(factor), by, sum);
-  }
 };
 
 struct Avx512 {
   using Vector = __m512;
   static constexpr int kLanes = 16;
-  MSO_AVX512 static void load(Vector& to, const float* from) { to = _mm512_load_ps(from); }
-  MSO_AVX512 static void store(float* to, const Vector& from) { _mm512_store_ps(to, from); }
-  MSO_AVX512 static void add_product(Vector& sum, float factor, const Vector& by) {
-    sum = _mm512_fmadd_ps(_mm512_set1_ps(factor), by, sum);
-  }
 };
 
 // The right strip stays in the level-1 cache. The left one comes from level 2, just ahead of its
@@ -39,15 +32,15 @@ void multiply_rows(const Strips& strips, Lookahead& ahead) {
   constexpr int kDown = kTransposed ? 1 : kSide, kAlong = kTransposed ? kSide : 1;
   // Whether these rows of a transposed strip reach a cache line that the rows above did not.
   constexpr bool kNewLine = kTop == 0 || (kTop - 1) / kLine < (kTop + kRows - 1) / kLine;
-  typename Set::Vector sums[kRows][kVectors] = {}, low, high;
-  const auto out = [first = strips.out + kTop * kSide](int i) {
-    return first + i / kVectors * kSide + i % kVectors * Set::kLanes;
+  using Vector = typename Set::Vector;
+  Vector sums[kRows][kVectors] = {};
+  const auto out = [first = reinterpret_cast<Vector*>(strips.out) + 2 * kTop](int i) -> Vector& {
+    return first[i / kVectors * 2 + i % kVectors];
   };
   if (strips.earlier == Earlier::kCancelled) {
 #pragma GCC unroll 32
     for (int i = 0; i < kRows * kVectors; ++i) {
-      Set::load(low, out(i));
-      Set::add_product(sums[i / kVectors][i % kVectors], -1, low);
+      add_product(sums[i / kVectors][i % kVectors], -1, out(i));
     }
   }
   const float* right = strips.right;
@@ -65,12 +58,13 @@ void multiply_rows(const Strips& strips, Lookahead& ahead) {
       }
 #pragma GCC unroll 4
       for (int k = 0; k < kUnrolled; ++k, left += kAlong, right += kSide) {
-        Set::load(low, right), Set::load(high, right + Set::kLanes);
+        const auto* halves = reinterpret_cast<const Vector*>(right);
+        const Vector low = halves[0], high = halves[1];
         if constexpr (kTransposed && kNewLine) fetch_line(left, 8 * kSide + kRows - 1);
 #pragma GCC unroll 16
         for (int row = 0; row < kRows; ++row) {
-          Set::add_product(sums[row][0], left[row * kDown], low);
-          if constexpr (kVectors == 2) Set::add_product(sums[row][1], left[row * kDown], high);
+          add_product(sums[row][0], left[row * kDown], low);
+          if constexpr (kVectors == 2) add_product(sums[row][1], left[row * kDown], high);
         }
       }
     }
@@ -79,10 +73,10 @@ void multiply_rows(const Strips& strips, Lookahead& ahead) {
   const bool add = strips.earlier == Earlier::kAddedLast;
 #pragma GCC unroll 32
   for (int i = 0; i < kRows * kVectors; ++i) {
-    typename Set::Vector total = {};
-    if (add) Set::load(total, out(i));
-    Set::add_product(total, scale, sums[i / kVectors][i % kVectors]);
-    Set::store(out(i), total);
+    Vector total = {};
+    if (add) total = out(i);
+    add_product(total, scale, sums[i / kVectors][i % kVectors]);
+    out(i) = total;
   }
 }
 
