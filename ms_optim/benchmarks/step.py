@@ -33,6 +33,7 @@ OURS: dict[str, Callable[[Any], nn.Optimizer]] = {
     "cautious": lambda params: Muon(params, backend="native", cautious_decay=True),
     "graph": lambda params: Muon(params, backend="graph"),
     "adamw": lambda params: AdamW(params, weight_decay=0.1, backend="native"),
+    "adamw direct": lambda params: AdamW(params, weight_decay=0.1, backend="native"),
     "mindspore adamw": lambda params: nn.AdamWeightDecay(params, weight_decay=0.1),
 }
 
@@ -63,7 +64,10 @@ def contender(name: str, grads: Sequence[np.ndarray]) -> tuple[Call, Callable[[]
             param.grad = torch.from_numpy(grad)
         return PEERS[name](params).step, params[-1].numpy
     weights = [Parameter(np.zeros_like(grad), f"w{index}") for index, grad in enumerate(grads)]
-    return _Compiled(OURS[name](weights), grads).step, weights[-1].asnumpy
+    optimizer = OURS[name](weights)
+    if name.endswith(" direct"):  # called from Python as PyTorch's are, so no graph is launched
+        return partial(optimizer, tuple(map(Tensor, grads))), weights[-1].asnumpy
+    return _Compiled(optimizer, grads).step, weights[-1].asnumpy
 
 
 def first_update(name: str, grad: np.ndarray) -> np.ndarray:

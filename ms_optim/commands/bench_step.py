@@ -23,6 +23,7 @@ _PEERS = {
     "cautious": (("float32",),),
     "graph": (_FLOAT32, ("torch float32",)),
     "adamw": (("torch adamw",), ("mindspore adamw",)),
+    "adamw direct": (("torch adamw",),),
 }
 
 
