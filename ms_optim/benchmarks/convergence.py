@@ -30,8 +30,9 @@ class Runner:
         batch_size: int,
         name: str,
         options: Mapping[str, Any],
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.gpt, self.corpus, self.batch_size = GPT(config), corpus, batch_size
+        self.gpt, self.corpus, self.batch_size, self.clock = GPT(config), corpus, batch_size, clock
         self.optimizer = build_optimizer(self.gpt, name, 0.0, options)
         self.step = TrainStep(self.gpt, self.optimizer, clip_norm=1.0)
         self.validation = corpus.validation_batches(VALIDATION_BATCHES, batch_size)
@@ -48,11 +49,11 @@ class Runner:
         warmup, spent = max(steps // 20, 1), 0.0
         curve = [(0, 0.0, self._validate())]
         for done, batch in enumerate(self.corpus.training_batches(steps, self.batch_size, seed), 1):
-            start = time.perf_counter()
+            start = self.clock()
             share = min(done / warmup, (steps + 1 - done) / (steps + 1 - warmup))
             overwrite(self.optimizer.learning_rate, Tensor(rate * share, ms.float32))
             self.step(*batch).asnumpy()
-            spent += time.perf_counter() - start
+            spent += self.clock() - start
             if done * _POINTS // steps > (done - 1) * _POINTS // steps:
                 curve.append((done, spent, self._validate()))
             tick()

@@ -34,3 +34,7 @@ def steps_to_reach(curve: Curve, loss: float) -> float | None:
         if low <= loss < high:
             return before + (after - before) * (high - loss) / (high - low)
     return None
+
+
+def seconds_to_reach(curve: Curve, loss: float) -> float | None:
+    return steps_to_reach([(seconds, step, value) for step, seconds, value in curve], loss)

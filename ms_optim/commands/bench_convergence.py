@@ -5,6 +5,7 @@ Each finished run goes into the JSON file, and the same command goes on from the
 
 import argparse
 import json
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from tqdm import tqdm
 
 from ms_optim import checks, files, plots
 from ms_optim.benchmarks import timing
-from ms_optim.benchmarks.sweep import steps_to_reach, tune
+from ms_optim.benchmarks.sweep import seconds_to_reach, steps_to_reach, tune
 from ms_optim.lm.config import GPTConfig
 from ms_optim.lm.text import Corpus, read_text
 from ms_optim.tables import table
@@ -56,6 +57,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="compare the variants at this rate alone: no sweep, AdamW or plot",
     )
+    parser.add_argument(
+        "--cpu_seconds",
+        action="store_true",
+        help="count the process's CPU time, for a machine that has other work",
+    )
     parser.add_argument("--plot", default="convergence.png", help="where to draw the curves")
     timing.add_json_argument(parser, "convergence.json")
 
@@ -68,6 +74,9 @@ def run(args: argparse.Namespace) -> int:
     config = GPTConfig(args.width, args.layers)
     text = read_text(args.text)
     corpus, settings["text_length"] = Corpus(text, config.context), len(text)
+    if args.cpu_seconds:
+        settings["cpu_seconds"] = True
+    clock = time.process_time if args.cpu_seconds else time.perf_counter
     results = {
         **timing.begin(args),
         "settings": settings,
@@ -88,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     @cache
     def runner(name: str) -> Runner:
         kind = "adamw" if name == "adamw" else "muon"
-        return Runner(config, corpus, args.batch_size, kind, CONTENDERS[name])
+        return Runner(config, corpus, args.batch_size, kind, CONTENDERS[name], clock)
 
     @cache
     def curve(name: str, rate: float, seed: int, steps: int) -> Any:
@@ -113,6 +122,7 @@ def run(args: argparse.Namespace) -> int:
     target = mean(run[-1][2] for run in found["adamw"]["curves"])
     for study in found.values():
         study["steps_to_adamw"] = [steps_to_reach(run, target) for run in study["curves"]]
+        study["seconds_to_adamw"] = [seconds_to_reach(run, target) for run in study["curves"]]
     timing.write(args, {**results, "studies": found})
     print(_summary(found))
     _draw(args.plot, found, target)
@@ -158,12 +168,14 @@ def _summary(found: dict[str, Any]) -> str:
             f"{study['sweep'][0][0]:.3g} to {study['sweep'][-1][0]:.3g}",
             _spread([run[-1][2] for run in study["curves"]], 3),
             _spread(study["steps_to_adamw"], 0),
+            _spread(study["seconds_to_adamw"], 2),
             _spread(study["half_length_losses"], 3),
-            f"{median(run[-1][1] for run in study['curves']):.1f}",
+            f"{median(run[-1][1] for run in study['curves']):.2f}",
         )
         for name, study in found.items()
     ]
-    header = "optimizer", "rate", "tried", "final loss", "steps to AdamW's", "half-length run", "s"
+    to_adamw = "steps to AdamW's", "seconds to it"
+    header = "optimizer", "rate", "tried", "final loss", *to_adamw, "half-length run", "seconds"
     return table(header, rows)
 
 
