@@ -1,8 +1,10 @@
 """A Cell that is compiled as a graph of its own, and whose memory can be given back."""
 
-from contextlib import ExitStack
+import os
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import mindspore as ms
 from mindspore import nn
 
 from . import lookup
@@ -11,11 +13,22 @@ from .draws import keeping_draws
 
 
 class Graph(nn.Cell):
-    """The outermost Cell of a compiled graph."""
+    """The outermost Cell of a compiled graph.
+
+    Attributes:
+        in_any_mode: Whether it is compiled in PyNative too. Its inputs must then be Tensors.
+    """
+
+    in_any_mode = False
 
     # Cell's property of this name hands the phase down to every Cell inside at every call, which
     # takes longer than the rest of the call's Python. Only the outermost one's is read.
     compile_phase = ""
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self.in_any_mode and in_pynative() and os.getenv("MS_JIT") != "0":
+            return self.compile_and_run(*inputs)
+        return super().__call__(*inputs)
 
     def compile(self, *inputs: Any) -> None:
         with differentiable_dicts(), ExitStack() as compiling:
@@ -42,7 +55,15 @@ class Graph(nn.Cell):
         vars(self).get("handed_over", {}).clear()
         for name in list(self._cells):
             delattr(self, name)
-        if not self.compile_cache:
+        self._free()
+
+    def __del__(self) -> None:
+        with suppress(ImportError, TypeError):  # as Python exits, modules are gone
+            self._free()
+        super().__del__()
+
+    def _free(self) -> None:
+        if not getattr(self, "compile_cache", None):
             return
         executor = lookup(
             "mindspore.graph.api:_cell_graph_executor",
@@ -53,3 +74,7 @@ class Graph(nn.Cell):
             # Given the Cell too, it would have others that take the same inputs compiled again.
             executor.del_net_res(None, self.compile_cache)
             self.compile_cache.clear()
+
+
+def in_pynative() -> bool:
+    return bool(ms.get_context("mode") == ms.PYNATIVE_MODE)

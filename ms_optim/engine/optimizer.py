@@ -8,6 +8,7 @@ import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from .. import aclnn, checks
+from .._mindspore.graphs import Graph, in_pynative
 from ..integrations.mindformers.model import adapt
 from ..model.protocol import MuonModel, check_model
 from ..model.routing import MAX_LOGITS, Route, route_network
@@ -151,6 +152,7 @@ class Optimizer(GroupedOptimizer):
 
     def _settings_changed(self) -> None:
         self.update = Update(self.entries, self._state, self.settings, self.bucket_size)
+        self.__dict__["_eager"] = None
         self.ranks_differ = world_size() > 1 and bool(self.owners)  # in the programs that they run
 
     def construct(self, *gradients: Any) -> Tensor:
@@ -169,9 +171,12 @@ class Optimizer(GroupedOptimizer):
         return self.run(grads, factor)
 
     def run(self, grads: tuple[Tensor, ...], factor: Tensor | None = None) -> Tensor:
+        return self.run_with(grads, self.settings(), factor)
+
+    def run_with(self, grads: Any, values: tuple[Tensor, ...], factor: Tensor | None) -> Tensor:
         if self.need_scale:
             factor = self.reciprocal_scale if factor is None else factor * self.reciprocal_scale
-        done = self.update(grads, self.settings(), factor)
+        done = self.update(grads, values, factor)
         if self.clip is not None:
             done = ops.depend(done, self.clip())
         for broadcast in self.broadcasts:
@@ -195,6 +200,9 @@ class Optimizer(GroupedOptimizer):
             done = super().__call__(grads)
         elif self.update.is_one_kernel and self.clip is None and not self.broadcasts:
             done = self.update.native.directly(self.scale_grad(grads), self.settings.directly())
+        elif in_pynative():
+            self.__dict__["_eager"] = self._eager or _FromPyNative(self)
+            done = self._eager(*grads, *self.settings())
         else:
             done = super().__call__(*grads)  # one long tuple would cost more than linear time
         self.check_offload()
@@ -256,6 +264,19 @@ class Optimizer(GroupedOptimizer):
     def summary(self) -> str:
         """A table of what each parameter gets, what runs it, and why."""
         return summarize(self.entries, self.settings, self.update.runs_on, self.owners)
+
+
+class _FromPyNative(Graph):
+    """The update alone. The settings follow the gradients, since a schedule may be plain Python."""
+
+    in_any_mode = True
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(auto_prefix=False)
+        self.optimizer, self.count = optimizer, len(optimizer.parameters)
+
+    def construct(self, *inputs: Tensor) -> Tensor:
+        return self.optimizer.run_with(inputs[: self.count], inputs[self.count :], None)
 
 
 def _checked_offload(offload: Any, backend: str) -> Offload | None:

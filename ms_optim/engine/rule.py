@@ -30,11 +30,14 @@ class Rule:
         slots: The names of the state. A parameter's is saved as `SLOT.NAME`, and starts at zero.
         elementwise: Whether an entry's update depends on that entry alone. Set it to False if
             `update` takes a norm or a mean, and the rule is refused for a sharded weight.
+        stackable: Whether small parameters of one shape may be given to `update`, or `direction`
+            and `apply`, as one tensor, which is much faster. A subclass does not inherit it.
         backend: The optimizer's back end, "native" or "graph".
     """
 
     slots: tuple[str, ...] = ()
     elementwise = True
+    stackable = False
     backend = "graph"
 
     @property

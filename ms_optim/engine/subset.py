@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from .. import aclnn
@@ -14,12 +15,13 @@ from . import fused
 from .plan import Entry
 from .rule import Tensors
 from .settings import Settings
+from .stacking import find_stacks
 from .state import State
 
 
 @ms.jit_class
 class Subset:
-    """Holds what belongs to these entries, in tuples to map over.
+    """Updates these entries: small ones that are alike in stacks, and the others one by one.
 
     `values` is the result of the settings, with a zero after it for what gets no decay. `factor`
     multiplies the gradients, unless it is None. Nothing starts before `after` exists: an Ascend
@@ -28,36 +30,131 @@ class Subset:
 
     def __init__(self, entries: Sequence[Entry], state: State, settings: Settings) -> None:
         self.indices = tuple(entry.index for entry in entries)
-        self.on_cpu, self.rules = on_cpu(), tuple(entry.rule for entry in entries)
-        self.labels = tuple(f"{entry.name}: the rule {entry.rule_name}" for entry in entries)
-        self.weights = tuple(state.weights[index] for index in self.indices)
-        self.masters = tuple(state.masters[index] for index in self.indices)
-        self.mastered = tuple(a is not b for a, b in zip(self.weights, self.masters))
-        self.states = tuple(state.moments[index] for index in self.indices)
-        self.fused = tuple(fused.is_fused(entry, state) for entry in entries)
-        self.rates = tuple(settings.rates[index] for index in self.indices)
-        self.decays = tuple(
-            settings.decays[entry.index] if entry.decays else settings.count for entry in entries
+        keys = [None if fused.is_fused(e, state) else _places(e, settings) for e in entries]
+        stacks = find_stacks(entries, keys)
+        stacked = [n for stack in stacks for n in stack]
+        alone = sorted(set(range(len(entries))) - set(stacked))
+        self.positions = tuple(tuple(own) for own in (alone, *stacks) if own)
+        kinds = [_Separate] * bool(alone) + [_Stack] * len(stacks)
+        self.parts = tuple(
+            kind([entries[n] for n in own], state, settings)
+            for kind, own in zip(kinds, self.positions)
         )
+        self.order = tuple(np.argsort(alone + stacked).tolist())
 
     def update(self, grads: Tensors, values: Tensors, step: Any, factor: Any, after: Any) -> Any:
         """The whole step of rules that need no matrices."""
+        done: Tensors = ()
+        for part, own in zip(self.parts, self.positions):
+            done = done + part.update(pick(grads, own), values, step, factor, after)
+        return done
+
+    def directions(self, grads: Tensors, step: Tensor, factor: Any, after: Any) -> Tensors:
+        """The first stage of matrix rules. It advances their state."""
+        found: Tensors = ()
+        for part, own in zip(self.parts, self.positions):
+            found = found + part.directions(pick(grads, own), step, factor, after)
+        return pick(found, self.order)
+
+    def apply(self, updates: Tensors, scales: Any, values: Tensors, after: Any) -> Tensors:
+        """Their last stage."""
+        done: Tensors = ()
+        for part, own in zip(self.parts, self.positions):
+            done = done + part.apply(pick(updates, own), pick(scales, own), values, after)
+        return done
+
+
+def _places(entry: Entry, settings: Settings) -> tuple[int, int]:
+    """Where its rate and its decay are among the values."""
+    decay = settings.decays[entry.index] if entry.decays else settings.count
+    return settings.rates[entry.index], decay
+
+
+@ms.jit_class
+class _Separate:
+    """A `Subset` whose rules see one parameter at a time."""
+
+    def __init__(self, entries: Sequence[Entry], state: State, settings: Settings) -> None:
+        self.on_cpu, self.rules = on_cpu(), tuple(entry.rule for entry in entries)
+        self.labels = tuple(f"{entry.name}: the rule {entry.rule_name}" for entry in entries)
+        self.weights = tuple(state.weights[entry.index] for entry in entries)
+        self.masters = tuple(state.masters[entry.index] for entry in entries)
+        self.mastered = tuple(a is not b for a, b in zip(self.weights, self.masters))
+        self.states = tuple(state.moments[entry.index] for entry in entries)
+        self.fused = tuple(fused.is_fused(entry, state) for entry in entries)
+        self.rates, self.decays = zip(*(_places(entry, settings) for entry in entries))
+
+    def update(self, grads: Tensors, values: Tensors, step: Any, factor: Any, after: Any) -> Any:
         settings = pick(values, self.rates), pick(values, self.decays)
         targets = self.fused, self.mastered, self.weights, self.masters, self.states
         one = ops.partial(_update, self.on_cpu, step, factor, after)
         return each(one, self.rules, self.labels, grads, *settings, *targets)
 
     def directions(self, grads: Tensors, step: Tensor, factor: Any, after: Any) -> Tensors:
-        """The first stage of matrix rules. It advances their state."""
         one = ops.partial(_direction, self.on_cpu, step, factor, after)
         return each(one, self.rules, self.labels, grads, self.states)
 
     def apply(self, updates: Tensors, scales: Any, values: Tensors, after: Any) -> Tensors:
-        """Their last stage."""
         settings = pick(values, self.rates), pick(values, self.decays)
         targets = self.mastered, self.weights, self.masters
         one = ops.partial(_apply, self.on_cpu, after)
         return each(one, self.rules, self.labels, updates, scales, *settings, *targets)
+
+
+@ms.jit_class
+class _Stack(_Separate):
+    """One whose parameters are alike, and are joined along their first axis."""
+
+    def __init__(self, entries: Sequence[Entry], state: State, settings: Settings) -> None:
+        super().__init__(entries, state, settings)
+        self.rule, self.count, self.slots = self.rules[0], len(entries), tuple(zip(*self.states))
+
+    def update(self, grads: Tensors, values: Tensors, step: Any, factor: Any, after: Any) -> Any:
+        g, rate, decay = scaled(factor, _joined(after, grads)), self.rates[0], self.decays[0]
+        state = self.joined_state(after)
+        p, state = self.rule.update(
+            self.joined_weights(after), g, state, values[rate], values[decay], step
+        )
+        return self.set_weights(self.keep(p, state))
+
+    def directions(self, grads: Tensors, step: Tensor, factor: Any, after: Any) -> Tensors:
+        state = self.joined_state(after)
+        x, state = self.rule.direction(scaled(factor, _joined(after, grads)), state, step)
+        return aclnn.split(self.keep(x, state), 0, self.count)
+
+    def apply(self, updates: Tensors, scales: Any, values: Tensors, after: Any) -> Tensors:
+        x, rate, decay = _joined(after, updates), values[self.rates[0]], values[self.decays[0]]
+        return self.set_weights(
+            self.rule.apply(self.joined_weights(after), x, rate * scales[0], rate * decay)
+        )
+
+    def joined_weights(self, after: Tensor) -> Tensor:
+        return ops.concat(each(ops.partial(read, after), self.mastered, self.weights, self.masters))
+
+    def joined_state(self, after: Tensor) -> Tensors:
+        # Under a Map, the compiler takes the second slot's values for unused, and drops them.
+        state: Tensors = ()
+        for slot in self.slots:
+            state = state + (_joined(after, slot),)
+        return state
+
+    def set_weights(self, p: Tensor) -> Tensors:
+        targets = self.mastered, self.weights, self.masters
+        return each(ops.partial(write, self.on_cpu), *targets, aclnn.split(p, 0, self.count))
+
+    def keep(self, value: Tensor, state: Tensors) -> Tensor:
+        for slot, joined in zip(self.slots, state):
+            parts = aclnn.split(joined, 0, self.count)
+            value = ops.depend(value, each(ops.partial(store, self.on_cpu), slot, parts))
+        return value
+
+
+def _joined(after: Tensor, tensors: Tensors) -> Tensor:
+    return ops.concat(each(ops.partial(_widened_after, after), tensors))
+
+
+def _widened_after(after: Tensor, value: Tensor) -> Tensor:
+    return widen(ops.depend(value, after))
 
 
 def _update(

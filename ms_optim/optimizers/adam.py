@@ -44,6 +44,7 @@ class AdamRule(MomentRule):
     On a CPU, a kernel runs in place of this exact class. To change the rule, subclass it.
     """
 
+    stackable = True
     fused = False  # whether on an Ascend MindSpore's fused AdamW does so
 
     def __init__(
@@ -82,6 +83,8 @@ class AdamRule(MomentRule):
 
 class AdamWRule(AdamRule):
     """The same rule, under the name that `AdamW` and `Muon` give it."""
+
+    stackable = True
 
 
 class Adam(Optimizer):

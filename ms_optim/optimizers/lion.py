@@ -14,6 +14,7 @@ class LionRule(Rule):
     """The sign of a blend of the gradient and its running mean."""
 
     slots = ("lion_m",)
+    stackable = True
 
     def __init__(self, betas: tuple[float, float] = (0.9, 0.99)) -> None:
         self.betas = arguments.betas("betas", betas)

@@ -47,6 +47,21 @@ class MicroBatch(nn.Cell):
         return loss, outputs, each(_shaped, grads, self.shapes)
 
 
+class Accumulate(Graph):
+    """Adds a micro-batch to the sums. Without a `weight_key`, its weight is not read."""
+
+    def __init__(self, accumulator: Accumulator, weighted: bool) -> None:
+        super().__init__(auto_prefix=False)
+        self.accumulator, self.weighted = accumulator, weighted
+
+    def construct(self, loss: Tensor, weight: Tensor, *grads: Tensor) -> Tensor:
+        if self.weighted:
+            self.accumulator.add_weighted(_mean(loss), grads, weight)
+        else:
+            self.accumulator.add(_mean(loss), grads)
+        return loss
+
+
 class Backward(Graph):
     """One micro-batch: its loss, its weight, its outputs, and the gradients that no sum took."""
 
@@ -55,22 +70,23 @@ class Backward(Graph):
         micro_batch: MicroBatch,
         objective: Objective,
         buffers: Buffers,
-        accumulator: Accumulator,
+        accumulate: Accumulate,
         names: Names,
     ) -> None:
         super().__init__(auto_prefix=False)
         self.micro_batch, self.objective, self.names = micro_batch, objective, names
-        self.running, self.accumulator = buffers, accumulator
+        self.running, self.accumulate = buffers, accumulate
+        self.sums = accumulate.accumulator.active
 
     def construct(self, first: Tensor, *inputs: Any) -> tuple[Any, ...]:
         self.running.keep_if(first)
         loss, outputs, grads = self.micro_batch(self.names, inputs)
         if self.objective.weight_key is not None:
             weight = self.objective.weight_of(outputs)
-            self.accumulator.add_weighted(_mean(loss), grads, weight)
-            return (loss, weight) + pack(outputs)
-        self.accumulator.add(_mean(loss), grads)
-        return (loss, False) + pack(outputs) + (() if self.accumulator.active else grads)
+            return (self.accumulate(loss, weight, *grads), weight) + pack(outputs)
+        if self.sums:
+            return (self.accumulate(loss, loss, *grads), False) + pack(outputs)
+        return (self.accumulate(loss, loss), False) + pack(outputs) + grads
 
 
 class Apply(Graph):
@@ -121,16 +137,22 @@ class Averaging(Graph):
 
 
 class Cache:
-    """The graphs of one owner, which are discarded when it goes."""
+    """The graphs of one owner, which are discarded when it goes.
 
-    def __init__(self, owner: object) -> None:
+    Args:
+        compiles_update: Whether those that do not run the network are compiled in PyNative too.
+    """
+
+    def __init__(self, owner: object, compiles_update: bool) -> None:
+        self._compiles_update = compiles_update
         self._graphs: dict[Any, Graph] = {}
         weakref.finalize(owner, self.drop, Graph).atexit = False
 
     def get(self, kind: type[Graph], *arguments: Any, variant: Any = None) -> Graph:
         """`kind(*arguments)`, made once for each `variant`."""
         if (key := (kind, arguments, variant)) not in self._graphs:
-            self._graphs[key] = kind(*arguments)
+            self._graphs[key] = graph = kind(*arguments)
+            graph.in_any_mode = self._compiles_update and kind in (Accumulate, Apply, Averaging)
         return self._graphs[key]
 
     def of(self, *kinds: type[Graph]) -> list[Graph]:

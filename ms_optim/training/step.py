@@ -12,6 +12,7 @@ from mindspore import Tensor, nn
 from .. import checks
 from .._mindspore.dicts import differentiable_dicts
 from .._mindspore.draws import warn_of_eager_draws
+from .._mindspore.graphs import in_pynative
 from ..engine.rates import Rates
 from ..files import PathLike
 from ..parallel import shapes_are_global, world_size
@@ -143,7 +144,7 @@ class TrainStep:
         self._replicas_agree = world_size() == 1
         self._sharded = any(layout.sharded for layout in adapter.layouts)
         self._is_first = Tensor(False), Tensor(True)
-        self._graphs = graphs.Cache(self)
+        self._graphs = graphs.Cache(self, self._update.compiles)
         self.gradients = Gradients(self.objective, adapter.weights)
 
     def __call__(self, /, *batch: Any, **named: Any) -> Tensor:
@@ -316,7 +317,7 @@ class TrainStep:
         with handlers_deferred(), failing_together():
             batch = self._begin(args, named)
             # Without a compile, only a stop between the halves lets ranks hear of a bad batch.
-            eager = world_size() > 1 and ms.get_context("mode") == ms.PYNATIVE_MODE
+            eager = in_pynative() and (world_size() > 1 or self._update.compiles)
             if self._accumulator.active or self._frozen.any or eager:
                 # Apart, the network is compiled once rather than with and without the update.
                 outputs = self._first_half(batch)
@@ -351,7 +352,9 @@ class TrainStep:
 
     def _first_half(self, batch: Batch) -> Any:
         with self._swapping(batch, updates=False), self._precision():
-            parts = self._micro_batch, self.objective, self._buffers, self._accumulator
+            weighted = self.objective.weight_key is not None
+            accumulate = self._graphs.get(graphs.Accumulate, self._accumulator, weighted)
+            parts = self._micro_batch, self.objective, self._buffers, accumulate
             graph = self._graphs.get(graphs.Backward, *parts, batch.names)
             first = self._is_first[self.pending == 0]
             inside = _with_other_ranks(collectives=self._sharded)

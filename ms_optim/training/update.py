@@ -27,6 +27,7 @@ class Update(nn.Cell):
         micro_batches: What the sums are divided by, or None for the sum of the weights.
 
     Attributes:
+        compiles: Whether it is to be compiled in PyNative too.
         frozen: For each weight, whether its gradient is taken as 0; or empty, if none is. A change
             needs a new graph.
         grad_norms: Each gradient's 2-norm in the latest update, unscaled and before clipping.
@@ -55,10 +56,11 @@ class Update(nn.Cell):
         self.other_norm = None if norm_type == 2 else GlobalNorm(layouts, norm_type, False)
         self.types = tuple(weight.dtype for weight in optimizer.weights)
         self.narrows = optimizer.is_stock and set(self.types) != {ms.float32}
+        self.compiles = _is_graph_code(optimizer, rate)
         # There the optimizer widens and scales one bucket at a time. Elsewhere its call has duties.
         self.hands_over = (
             aclnn.on_ascend()
-            and ms.get_context("mode") == ms.GRAPH_MODE
+            and (self.compiles or ms.get_context("mode") == ms.GRAPH_MODE)
             and type(optimizer.cell).construct is Optimizer.construct
         )
         self.frozen: tuple[bool, ...] = ()
@@ -117,6 +119,13 @@ class Update(nn.Cell):
         if factor is not None:
             grads = ops.HyperMap()(ops.partial(ops.mul, factor), grads)
         return self.optimizer(each(cast, self.types, grads) if self.narrows else grads)
+
+
+def _is_graph_code(optimizer: Adapter, rate: Rate) -> bool:
+    """An optimizer or a schedule of the user's own may be Python that only PyNative can run."""
+    cells = (cell for top in (optimizer.cell, rate) for _, cell in top.cells_and_names())
+    packages = {type(cell).construct.__module__.partition(".")[0] for cell in cells}
+    return packages <= {"ms_optim", "mindspore"}
 
 
 def _zero_if(frozen: bool, grad: Tensor) -> Tensor:

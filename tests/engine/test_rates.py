@@ -27,9 +27,10 @@ either_kind = pytest.mark.parametrize("kind", [AdamW, nn.SGD])
 
 
 @pytest.fixture
-def eager():
+def eager(monkeypatch):
     """For what is decided in Python, where a compile would only take time."""
     ms.set_context(mode=ms.PYNATIVE_MODE)
+    monkeypatch.setenv("MS_JIT", "0")
 
 
 def grouped(kind, w, b, order=1, **options):

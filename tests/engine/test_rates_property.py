@@ -1,8 +1,10 @@
 """Shuffled groups, through each entry point and kind of schedule, saved and resumed."""
 
+import os
 import random
 import tempfile
 from dataclasses import dataclass
+from unittest import mock
 
 import mindspore as ms
 import numpy as np
@@ -162,7 +164,8 @@ def check(case):
 @given(data=st.data())
 def test_each_parameter_moves_at_its_own_rate(entry, data):
     ms.set_context(mode=ms.PYNATIVE_MODE)
-    check(data.draw(cases(entry)))
+    with mock.patch.dict(os.environ, MS_JIT="0"):  # no compile for each example
+        check(data.draw(cases(entry)))
 
 
 def test_the_same_holds_in_a_compiled_graph():

@@ -21,9 +21,10 @@ CASES = [(commit, name) for commit in ABSENT for name in RUNS if name not in ABS
 
 
 @pytest.fixture(autouse=True)
-def eager():
+def eager(monkeypatch):
     """The runs were written in graph mode. PyNative spares a compile for each."""
     ms.set_context(mode=ms.PYNATIVE_MODE)
+    monkeypatch.setenv("MS_JIT", "0")
 
 
 def assert_as_stored(network, commit, name):

@@ -1,0 +1,43 @@
+"""Updates of many small tensors in PyNative, called from Python as a training loop calls them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from mindspore import Parameter, Tensor, nn
+
+from ms_optim.benchmarks.timing import alternate, seconds
+from ms_optim.benchmarks.workloads import blocks
+from ms_optim.optimizers import AdamW, Lion, Muon
+
+STOCK = "nn.AdamWeightDecay"
+_RANK = 8
+# The adapters of every dense layer in GPT-2's twelve blocks.
+SHAPES = [s for rows, columns in blocks(768, 12) for s in ((_RANK, columns), (rows, _RANK))]
+CONTENDERS: dict[str, Callable[..., nn.Optimizer]] = {
+    STOCK: nn.AdamWeightDecay,
+    **{
+        f"{kind.__name__}, {backend}": partial(kind, backend=backend)
+        for backend in ("graph", "native")
+        for kind in (AdamW, Lion, Muon)
+    },
+}
+
+
+def measure(rounds: int) -> dict[str, dict[str, float]]:
+    """Each contender's seconds for its "first" update, and for "each" later one."""
+    random = np.random.default_rng(0)
+    grads = tuple(Tensor(random.standard_normal(shape, np.float32)) for shape in SHAPES)
+    calls = {}
+    for name, kind in CONTENDERS.items():
+        weights = [Parameter(grad.asnumpy().copy(), f"w{n}") for n, grad in enumerate(grads)]
+        calls[name] = partial(_update, kind(weights, weight_decay=0.01), grads)
+    first = {name: seconds(call) for name, call in calls.items()}
+    each = alternate(calls, rounds)
+    return {name: {"first": first[name], "each": each[name]} for name in calls}
+
+
+def _update(optimizer: nn.Optimizer, grads: Any) -> None:
+    optimizer(grads)
+    optimizer.parameters[-1].asnumpy()  # waits for the update
