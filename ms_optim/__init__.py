@@ -27,6 +27,7 @@ _MODULES = {
         "MuonRule",
         "NorMuonRule",
         "CautiousMuonRule",
+        "load_torch_state",
     ),
     "model": (
         *("Attention", "Experts", "Fused", "LatentAttention"),

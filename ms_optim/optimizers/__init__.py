@@ -7,6 +7,7 @@ from .adamw import AdamW
 from .lamb import Lamb, LambRule
 from .lion import Lion, LionRule
 from .muon import CautiousMuonRule, Muon, MuonRule, NorMuonRule
+from .torch_state import load_torch_state
 
 __all__ = [
     "Adam",
@@ -24,5 +25,6 @@ __all__ = [
     "NorMuonRule",
     "Optimizer",
     "Rule",
+    "load_torch_state",
     "rule_named",
 ]

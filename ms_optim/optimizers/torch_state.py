@@ -1,0 +1,200 @@
+"""Carrying on a run of PyTorch's AdamW, Adam or Muon. PyTorch itself is not imported."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor
+
+from .. import checks
+from ..engine.optimizer import Optimizer
+from ..engine.plan import Entry
+from ..tensors import cast, overwrite, widen
+from .adam import AdamRule
+from .muon import MuonRule
+
+_KEYS = {
+    "adam_m": "exp_avg",
+    "adam_v": "exp_avg_sq",
+    "adam_max_v": "max_exp_avg_sq",
+    "muon_m": "momentum_buffer",
+}
+# The state's keys do not tell: RAdam has Adam's, and SGD has Muon's. These keys of a group do.
+_KINDS = {"amsgrad": AdamRule, "adjust_lr_fn": MuonRule}
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """One of PyTorch's parameters. Its state is empty if it has had no gradient."""
+
+    group: Mapping[str, Any]
+    state: Mapping[str, Any]
+    kind: type
+
+
+def load_torch_state(
+    optimizer: Optimizer, state_dict: Mapping[str, Any], names: Sequence[str]
+) -> None:
+    """Take over the moments and the step count of `torch.optim.AdamW`, `Adam` or `Muon`.
+
+    Weights, rates and other settings stay as they are. If the state does not fit, nothing changes.
+    PyTorch's Muon comes with an AdamW for the other parameters; load each of the two.
+
+    Args:
+        state_dict: The PyTorch optimizer's, with tensors or NumPy arrays.
+        names: Our name for each of its parameters, in the order in which it was given them.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be one of ms_optim's, but got {type(optimizer).__name__}")
+    pairs = _paired(optimizer, _parameters(state_dict), names)
+    for entry, saved in pairs:
+        _check_state(entry, saved)
+    targets = {slot: optimizer.state_of(slot) for entry, _ in pairs for slot in entry.rule.slots}
+    steps = _steps(pairs)
+    # A warning may be an error, so it comes before any change.
+    if differences := [text for pair in pairs for text in _differences(optimizer, *pair)]:
+        warnings.warn(f"{differences[0]}; the run goes on with the value here", stacklevel=2)
+
+    optimizer.init_parameters_data()
+    for entry, saved in pairs:
+        for slot in entry.rule.slots if entry.updated_here else ():
+            target = targets[slot][entry.index]
+            overwrite(target, cast(target.dtype, Tensor(_values(entry, saved, slot))))
+    if steps is not None:
+        overwrite(optimizer.global_step, Tensor([optimizer.first_step + steps], ms.int32))
+
+
+def _parameters(state_dict: Any) -> list[_Saved]:
+    try:
+        groups, state = state_dict["param_groups"], state_dict["state"]
+        found = [(group, dict(state.get(key, {}))) for group in groups for key in group["params"]]
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError):
+        got = f"the keys {list(state_dict)[:5]}" if isinstance(state_dict, Mapping) else None
+        raise TypeError(
+            "state_dict must be what a PyTorch optimizer's state_dict() returns, with 'state' and "
+            f"'param_groups', but got {got or type(state_dict).__name__}"
+        ) from None
+    return [_Saved(group, own, _kind(group)) for group, own in found]
+
+
+def _kind(group: Mapping[str, Any]) -> type:
+    for key, kind in _KINDS.items():
+        if key in group:
+            return kind
+    raise ValueError(
+        "the state_dict is not of torch.optim.AdamW, Adam or Muon: its groups have the settings "
+        f"{sorted(set(group) - {'params'})}"
+    )
+
+
+def _paired(optimizer: Optimizer, found: list[_Saved], names: Any) -> list[tuple[Entry, _Saved]]:
+    listed = list(names)
+    if isinstance(names, str) or not all(isinstance(name, str) for name in listed):
+        raise TypeError("names must be a list of the parameters' names, as strings")
+    if len(listed) != len(found):
+        raise ValueError(f"the state_dict has {len(found)} parameters, but got {len(listed)} names")
+    if twice := [name for name, count in Counter(listed).items() if count > 1]:
+        raise ValueError(f"names has {twice[0]} more than once")
+    entries = {entry.name: entry for entry in optimizer.entries if entry.rule is not None}
+    pairs = []
+    for name, saved in zip(listed, found):
+        if name in entries:
+            pairs.append((entries.pop(name), saved))
+        elif saved.state:  # PyTorch's optimizers are often given frozen parameters too
+            hint = checks.nearest(name, list(entries))
+            raise ValueError(f"the optimizer updates no parameter named {name!r}{hint}")
+    for entry, saved in pairs:
+        _check_kind(entry, saved)
+    kinds = tuple({saved.kind for saved in found})
+    if left := [name for name, entry in entries.items() if isinstance(entry.rule, kinds)]:
+        raise ValueError(f"names lacks {len(left)} of the optimizer's parameters, as {left[0]}")
+    if not pairs:
+        raise ValueError("names has none of the optimizer's parameters")
+    return pairs
+
+
+def _check_kind(entry: Entry, saved: _Saved) -> None:
+    rule, group = entry.rule, saved.group
+    theirs = "Adam" if saved.kind is AdamRule else "Muon"
+    if not isinstance(rule, saved.kind) or entry.row_slot or not set(rule.slots) <= set(_KEYS):
+        raise ValueError(f"{entry.name} has the rule {rule.name} here, and {theirs} in PyTorch")
+    if not isinstance(rule, AdamRule):
+        return
+    for key in ("amsgrad", "maximize"):
+        if bool(group.get(key)) != getattr(rule, key):
+            raise ValueError(f"{entry.name} has {key}={getattr(rule, key)} here, unlike in PyTorch")
+    decoupled = group.get("decoupled_weight_decay", rule.decoupled)  # older versions do not say
+    if group.get("weight_decay") and decoupled != rule.decoupled:
+        raise ValueError(
+            f"{entry.name} has another kind of weight decay in PyTorch; use "
+            + ("AdamW" if decoupled else "Adam(..., adam_w_mode=False)")
+        )
+
+
+def _check_state(entry: Entry, saved: _Saved) -> None:
+    for key in (_KEYS[slot] for slot in entry.rule.slots if saved.state):
+        value, wanted = saved.state.get(key), tuple(entry.layout.whole_shape)
+        if not (isinstance(value, np.ndarray | Tensor) or hasattr(value, "detach")):
+            raise ValueError(f"{entry.name}: its {key} must be a tensor, but got {value!r:.40}")
+        if tuple(value.shape) != wanted:
+            raise ValueError(
+                f"{entry.name} has the shape {wanted}, but its {key} has {tuple(value.shape)}; "
+                "names must be in the order of PyTorch's parameters, group after group"
+            )
+        if "float" not in str(value.dtype).lower() or not np.isfinite(_array(value)).all():
+            raise ValueError(f"{entry.name}: its {key} must hold finite floating-point numbers")
+    if saved.kind is MuonRule:
+        checks.fraction("the state_dict's momentum", saved.group.get("momentum"))
+
+
+def _steps(pairs: Sequence[tuple[Entry, _Saved]]) -> int | None:
+    """Adam's count of updates. PyTorch's Muon keeps none."""
+    counts = {}
+    for entry, saved in pairs:
+        if saved.kind is AdamRule:
+            count = float(saved.state.get("step", math.nan)) if saved.state else 0.0
+            if not (count.is_integer() and 0 <= count < checks.INT32_MAX):
+                raise ValueError(f"{entry.name}: its step must be a count, but is {count:g}")
+            counts[entry.name] = int(count)
+    most = max(counts.values(), default=None)
+    if behind := [name for name, count in counts.items() if count != most]:
+        warnings.warn(
+            f"{behind[0]} has had {counts[behind[0]]} updates in PyTorch, and others {most}; here "
+            "all share the larger count, so its bias correction differs",
+            stacklevel=3,
+        )
+    return most
+
+
+def _differences(optimizer: Optimizer, entry: Entry, saved: _Saved) -> Iterator[str]:
+    keys = ("betas", "eps") if saved.kind is AdamRule else ("momentum", "nesterov")
+    ours = {key: getattr(entry.rule, key) for key in keys}
+    decay = optimizer.weight_decay[entry.index] if optimizer.is_group else optimizer.weight_decay
+    if isinstance(decay, Tensor):  # and not a schedule
+        ours["weight_decay"] = float(f"{float(decay):.6g}") if entry.decays else 0.0
+    for key, value in ours.items():
+        if not np.allclose(theirs := saved.group.get(key, value), value, rtol=1e-5, atol=0):
+            yield f"{entry.name} has {key}={value} here, and {theirs} in PyTorch"
+
+
+def _values(entry: Entry, saved: _Saved, slot: str) -> np.ndarray:
+    """This rank's shard of one slot."""
+    if not saved.state:
+        return np.zeros(entry.layout.local_shape, np.float32)
+    values = np.array(_array(saved.state[_KEYS[slot]])[entry.layout.slices], order="C")
+    if saved.kind is MuonRule:  # PyTorch keeps a mean of the gradients, where ours is their sum
+        values /= np.float32(1 - saved.group["momentum"])
+    return values
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, Tensor):
+        return widen(value).asnumpy()
+    if isinstance(value, np.ndarray):
+        return value.astype(np.float32, copy=False)
+    return value.detach().cpu().float().numpy()
