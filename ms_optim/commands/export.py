@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tag", help="the checkpoint (default: the latest)")
     add("--strip_prefix", help="take this off the names, such as the 'net' of a loss wrapper")
     add("--average", action="store_true", help="take the moving average of the weights")
+    add("--trainable_only", action="store_true", help="take only the weights that were trained")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -19,6 +20,8 @@ def run(args: argparse.Namespace) -> int:
     from ms_optim import export_weights
 
     options = {"strip_prefix": args.strip_prefix or "", "average": args.average}
-    names = export_weights(args.directory, output, args.tag, **options)
+    names = export_weights(
+        args.directory, output, args.tag, trainable_only=args.trainable_only, **options
+    )
     print(f"wrote {len(names)} tensors, {output.stat().st_size / 2**20:.1f} MiB, to {output}")
     return 0

@@ -301,8 +301,10 @@ class Trainer:
             "hooks": hooks,
         }
         directory = self.checkpoint_dir if directory is None else directory
+        tag = self.tag if tag is None else tag
+        small = any(hook.excludes_frozen for hook in self.hooks if isinstance(hook, CheckpointHook))
         return self.step.save_checkpoint(
-            directory, self.tag if tag is None else tag, {"trainer": state}
+            directory, tag, {"trainer": state}, exclude_frozen_parameters=small
         )
 
     @all_or_none("a load")

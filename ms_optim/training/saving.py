@@ -44,11 +44,17 @@ class Saver:
         self._state = StepState(network, optimizer, update, accumulator, average)
 
     def save(
-        self, directory: PathLike, tag: str | int | None, counts: Counts, client_state: Any
+        self,
+        directory: PathLike,
+        tag: str | int | None,
+        counts: Counts,
+        client_state: Any,
+        exclude_frozen: bool,
     ) -> Path:
         facts = {**self._state.facts(), **asdict(counts), "client_state": client_state}
+        facts["frozen"] = frozen = self._state.base.describe() if exclude_frozen else {}
         total = self._accumulator
-        items = self._state.items((total.sums or total.held) if counts.pending else ())
+        items = self._state.items((total.sums or total.held) if counts.pending else (), frozen)
         tag = f"global_step{counts.global_steps}" if tag is None else tag
         return checkpoint.save(directory, tag, items, facts)
 
@@ -84,6 +90,7 @@ class Saver:
                 items.update(self._state.select(saved, sums, with_optimizer))
 
             together(prepare)
+            self._state.base.check(saved)
             together(lambda: self._state.load(saved, items, with_optimizer))
             if not pending:
                 total.discard()

@@ -1,7 +1,7 @@
 """Every tensor that the next step depends on, and how each is put back."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from . import matching, model_state
 from .accumulation import Accumulator
 from .adapter import Adapter
 from .checkpoint import Item, Saved
+from .frozen_base import FrozenBase
 from .model_state import set_values
 from .moving_average import MovingAverage
 from .update import Update
@@ -27,7 +28,11 @@ _MOMENTUM = "optimizer/momentum"
 
 
 class StepState:
-    """Lists a `TrainStep`'s tensors by key, and loads them from a checkpoint."""
+    """Lists a `TrainStep`'s tensors by key, and loads them from a checkpoint.
+
+    Attributes:
+        base: The frozen parameters, which a checkpoint may leave out.
+    """
 
     def __init__(
         self,
@@ -42,6 +47,7 @@ class StepState:
         buffers, scaler = update.running, update.scaler
         self._kept = {live.name: kept for live, kept in zip(buffers.live, buffers.kept)}
         self._model = model_state.parameter_items(network, optimizer)
+        self.base = FrozenBase(self._model, (*optimizer.weights, *buffers.live))
         self._progress = _step_items(update.skipped, update.grad_norm)
         self._mean_loss = _step_items(update.mean_loss)
         dynamic = (scaler.scale, scaler.good_updates, scaler.overflows) if scaler.dynamic else ()
@@ -73,16 +79,18 @@ class StepState:
         return {
             "optimizer": self._optimizer.kind,
             "rules": self._optimizer.rule_names(),
+            "trained": [p.name for p in self._optimizer.weights if MAX_LOGITS not in p.name],
             "rates": self._optimizer.rates.saved(),
             "settings": self._settings,
             "loss_scale": self._scale(),
             "transient": model_state.transient_buffers(self._network),
         }
 
-    def items(self, sums: Sequence[Tensor]) -> dict[str, Item]:
-        """Everything, given the gradients that have accumulated, if any."""
+    def items(self, sums: Sequence[Tensor], left_out: Collection[str]) -> dict[str, Item]:
+        """All but some keys of the model, given the gradients that have accumulated, if any."""
         random = {_RANDOM: Item(ms.get_rng_state(), own=True)}
-        model = model_state.once_if_equal(self._model | model_state.buffer_items(self._network))
+        own = self._without(left_out)
+        model = model_state.once_if_equal(own | model_state.buffer_items(self._network))
         fixed = {**model, **self._state, **self._progress, **self._mean_loss, **self._scaler}
         # Before the first update the averages are zeros, which an export must not take for weights.
         average = self._average if all(item.values().any() for item in self._counter()) else {}
@@ -97,7 +105,7 @@ class StepState:
             buffers = model_state.buffer_items_of_format_1(self._network, len(self._model))
         else:
             buffers = model_state.buffer_items(self._network)
-        items = {**self._model, **buffers, **self._progress}
+        items = {**self._without(saved.facts.get("frozen", ())), **buffers, **self._progress}
         matching.check_model(saved, items)
         saved.check_fit(items)
         # These may come and go with the settings, without making it another optimizer.
@@ -148,6 +156,9 @@ class StepState:
             if master is not weight and f"optimizer/{master.name}" not in items:
                 overwrite(master, widen(weight))
         self._optimizer.state_was_replaced()
+
+    def _without(self, keys: Collection[str]) -> dict[str, Item]:
+        return {key: item for key, item in self._model.items() if key not in keys}
 
     def _scale(self) -> float:
         return float(self._update.scaler.scale.asnumpy())

@@ -216,19 +216,29 @@ class TrainStep:
         return self._checked_weight(self.objective.weight_of(outputs))
 
     def save_checkpoint(
-        self, directory: PathLike, tag: str | int | None = None, client_state: Any = None
+        self,
+        directory: PathLike,
+        tag: str | int | None = None,
+        client_state: Any = None,
+        *,
+        exclude_frozen_parameters: bool = False,
     ) -> Path:
         """Save all that the next step depends on in `directory/tag`, and return that path.
 
         The tag is `global_step{N}` by default; one that exists is replaced atomically.
         `client_state` is JSON, and may hold arrays. All ranks call this, on a shared directory.
+
+        Args:
+            exclude_frozen_parameters: Keep only a checksum of each weight that has no
+                `requires_grad` and is not in the optimizer. A load then needs the same ones.
         """
         with failing_together():
+            exclude = checks.flag("exclude_frozen_parameters", exclude_frozen_parameters)
             self._require_own_weights("save")
             self._adapter.check()
             meet("a save")
             self._align_replicas()
-            return self._saver.save(directory, tag, self._counts(), client_state)
+            return self._saver.save(directory, tag, self._counts(), client_state, exclude)
 
     def load_checkpoint(
         self,

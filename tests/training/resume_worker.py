@@ -115,6 +115,7 @@ def deepspeeds_cases():
     sharded_state()
     trainer_on_two_ranks()
     two_ranks.ranks_are_weighted_by_their_tokens()
+    two_ranks.a_frozen_base_is_known_under_any_layout()
     two_ranks.frozen_weights_and_the_mean_loss_are_shared()
     two_ranks.each_shard_counts_once_in_the_norm()
     Path(f"done{get_rank()}").touch()

@@ -1,16 +1,20 @@
 """Checks of the step on two ranks. They share the processes of the checkpoint tests' msrun."""
 
 import math
+from types import SimpleNamespace
 
 import mindspore as ms
 import numpy as np
+import pytest
 from mindspore import nn
 from mindspore.communication import get_rank
 
 from ms_optim import TrainStep
 from ms_optim.parallel import ShardLayout
+from ms_optim.training.checkpoint import Item
+from ms_optim.training.frozen_base import FrozenBase
 from ms_optim.training.norm import GlobalNorm
-from tests.support import array
+from tests.support import array, normal
 from tests.training.language import Bigram, sentences, whole_batch
 from tests.training.nets import Mlp, batch
 
@@ -36,6 +40,21 @@ def frozen_weights_and_the_mean_loss_are_shared():
     np.testing.assert_array_equal(array(net.first.weight), array(Mlp(seed=0).first.weight))
     losses = ms.ops.AllGather()(step.loss.reshape(1)).asnumpy()
     np.testing.assert_allclose(step.mean_loss, losses.mean(), rtol=1e-6)
+
+
+def a_frozen_base_is_known_under_any_layout():
+    whole, key = normal((4, 6)), "model/table"
+
+    def base(values, layout=None):
+        return FrozenBase({key: Item(ms.Parameter(values.copy(), "table", False), layout)}, ())
+
+    saved = SimpleNamespace(facts={"frozen": base(whole).describe()})
+    for shape, dim in ((2, 6), 0), ((4, 3), 1):
+        layout = ShardLayout(shape, get_rank(), range(2), tp=2, tp_dim=dim)
+        base(whole[layout.slices], layout).check(saved)
+    for other in base(whole[:, :3], layout), base(whole + get_rank()):  # only rank 1 is wrong
+        with pytest.raises(ValueError, match="other values here, first table"):
+            other.check(saved)
 
 
 def each_shard_counts_once_in_the_norm():

@@ -18,15 +18,23 @@ class CheckpointHook(PeriodicHook):
 
     Args:
         keep_last: Delete this run's older checkpoints, so that this many remain. None keeps all.
+        exclude_frozen_parameters: As for `TrainStep.save_checkpoint`. It holds for all of the
+            trainer's saves, also that of the best checkpoint.
     """
 
     PRIORITY = 70
 
     def __init__(
-        self, interval: int = 1, by_epoch: bool = True, keep_last: int | None = None
+        self,
+        interval: int = 1,
+        by_epoch: bool = True,
+        keep_last: int | None = None,
+        *,
+        exclude_frozen_parameters: bool = False,
     ) -> None:
         super().__init__(interval, by_epoch)
         self.keep_last = None if keep_last is None else checks.integer("keep_last", keep_last)
+        self.excludes_frozen = checks.flag("exclude_frozen_parameters", exclude_frozen_parameters)
         self.tags: list[str] = []
 
     def before_run(self, trainer: Any) -> None:

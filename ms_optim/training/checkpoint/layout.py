@@ -17,8 +17,9 @@ from mindspore import Tensor
 from ... import files
 from ...files import PathLike
 from ...parallel import ShardLayout
+from .tensor_file import BFLOAT16
 
-FORMAT = 2
+FORMAT = 3
 LATEST, LOCK, MANIFEST = "latest", ".checkpoint.lock", "manifest.json"
 MANIFEST_BYTES = 256 << 20
 DATA_FILE = re.compile(r"(?P<save>[0-9a-f]{16})-rank\d+-\d+\.safetensors")
@@ -59,8 +60,13 @@ class Item:
 
 
 def stored_type(dtype: str) -> np.dtype:
-    """The type in which a tensor of this `Item.dtype` is written and read."""
+    """The type of the array that holds a tensor of this `Item.dtype`."""
     return np.dtype("float32" if dtype == "bfloat16" else dtype)
+
+
+def file_type(dtype: str) -> np.dtype:
+    """The type in which it is written."""
+    return BFLOAT16 if dtype == "bfloat16" else np.dtype(dtype)
 
 
 def first_file(save: str) -> str:

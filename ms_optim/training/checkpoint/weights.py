@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ... import checks, files
-from .layout import DATA_FILE, stored_type
+from .layout import DATA_FILE, file_type, stored_type
 from .reading import Saved
 from .tensor_file import write_tensors
 
@@ -19,6 +19,7 @@ def load_weights(
     *,
     strip_prefix: str = "",
     average: bool = False,
+    trainable_only: bool = False,
 ) -> dict[str, np.ndarray]:
     """The parameters and buffers of a checkpoint, the latest by default, by the network's names.
 
@@ -27,9 +28,10 @@ def load_weights(
     Args:
         strip_prefix: Taken off each name that starts with it, such as "net" of a loss wrapper.
         average: Take the moving average of the trained weights.
+        trainable_only: Take only the weights that the optimizer held, such as an adapter.
     """
     with Saved(directory, tag, alone=True) as saved:
-        weights = _Weights(saved, strip_prefix, average)
+        weights = _Weights(saved, strip_prefix, average, trainable_only)
         return {name: weights.read(name) for name in weights.tensors}
 
 
@@ -40,14 +42,16 @@ def export_weights(
     *,
     strip_prefix: str = "",
     average: bool = False,
+    trainable_only: bool = False,
 ) -> list[str]:
     """Write what `load_weights` gives to one safetensors file, and return the names in it.
 
-    One tensor is in memory at a time. A file at `path` is replaced only by a complete one.
+    Bfloat16 stays bfloat16. One tensor is in memory at a time. A file at `path` is replaced only
+    by a complete one.
     """
     path = _check_path(path)
     with Saved(directory, tag, alone=True) as saved:
-        weights = _Weights(saved, strip_prefix, average)
+        weights = _Weights(saved, strip_prefix, average, trainable_only)
         with files.replacing(path) as file:
             # Hugging Face's loaders look for this mark.
             write_tensors(file, weights.tensors, weights.read, {"format": "pt"})
@@ -66,29 +70,48 @@ def _check_path(path: files.PathLike) -> Path:
 class _Weights:
     """Which of a checkpoint's tensors leave, under which names, and of which type and shape."""
 
-    def __init__(self, saved: Saved, prefix: Any, average: Any) -> None:
+    def __init__(self, saved: Saved, prefix: Any, average: Any, trainable_only: Any) -> None:
         left_out = set(saved.facts.get("transient", ()))
         own = {
             key.partition("/")[2]: key
             for key in saved.tensors
             if key.startswith(("model/", "buffer/")) and key not in left_out
         }
+        if checks.flag("trainable_only", trainable_only):
+            trained = _trained(saved)
+            own = {name: key for name, key in own.items() if name in trained}
+        elif frozen := saved.facts.get("frozen"):
+            raise ValueError(
+                f"{saved} was saved without its {len(frozen)} frozen parameters; trainable_only "
+                "gives the trained ones"
+            )
         sources = dict(own)
         if checks.flag("average", average):
             averages = {name: key for name in own if (key := f"average/{name}") in saved.tensors}
             if not averages:
                 raise ValueError(f"{saved} has no moving average: its run kept none")
             sources |= averages
-        self._saved, self._keys = saved, {}
+        self._saved, self._sources = saved, {}
         self.tensors: dict[str, tuple[np.dtype, list[int]]] = {}
         for new, name in _renamed(list(own), prefix, saved).items():
             about = saved.tensors[own[name]]
-            self.tensors[new] = stored_type(about["dtype"]), about["shape"]
-            self._keys[new] = sources[name]
-        saved.verify_whole(self._keys.values())
+            self.tensors[new] = file_type(about["dtype"]), about["shape"]
+            self._sources[new] = sources[name], stored_type(about["dtype"])
+        saved.verify_whole(key for key, _ in self._sources.values())
 
     def read(self, name: str) -> np.ndarray:
-        return self._saved.read_whole(self._keys[name]).astype(self.tensors[name][0], copy=False)
+        key, dtype = self._sources[name]
+        return self._saved.read_whole(key).astype(dtype, copy=False)
+
+
+def _trained(saved: Saved) -> set[str]:
+    """Before format 3, only the `rules` of one of our optimizers name them."""
+    if not (names := saved.facts.get("trained") or saved.facts.get("rules")):
+        raise ValueError(
+            f"{saved} has the format {saved.facts['format']}, and does not say which weights were "
+            "trained; load it into a TrainStep, and save it again"
+        )
+    return set(names)
 
 
 def _renamed(names: list[str], prefix: Any, saved: Saved) -> dict[str, str]:

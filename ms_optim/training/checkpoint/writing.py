@@ -14,7 +14,7 @@ from ...parallel import rank, world_size
 from ...parallel.agreement import together
 from . import client
 from .directory import changing, publish
-from .layout import FORMAT, LATEST, MANIFEST, MANIFEST_BYTES, Item, digest, folder_of, stored_type
+from .layout import FORMAT, LATEST, MANIFEST, MANIFEST_BYTES, Item, digest, file_type, folder_of
 from .tensor_file import write_tensors
 
 # A file holds one tensor, or several up to this many elements. A rank that loads checks whole
@@ -81,7 +81,7 @@ def _write_data(folder: Path, prefix: str, items: Mapping[str, Item]) -> dict[st
     folder.mkdir(exist_ok=True)
     for number, keys in enumerate(_by_file(items)):
         path = folder / f"{prefix}{number}.safetensors"
-        tensors = {key: (stored_type(items[key].dtype), items[key].tensor.shape) for key in keys}
+        tensors = {key: (file_type(items[key].dtype), items[key].tensor.shape) for key in keys}
         with files.naming(path), open(path, "xb") as file:
             report["files"][path.name] = write_tensors(file, tensors, lambda k: items[k].values())
             file.flush()
