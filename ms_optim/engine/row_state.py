@@ -10,6 +10,7 @@ from mindspore import Tensor, ops
 from .. import aclnn
 from ..parallel import group_name
 from ..parallel.collectives import zeros
+from ..parallel.local import Anchor
 from ..tensors import parts_of
 from ..tuples import each, pick
 from .plan import Entry
@@ -45,10 +46,10 @@ class RowState:
         if end < sum(self.sizes):
             order.append(len(owned) + len(gaps))
             gaps.append(sum(self.sizes) - end)
-        self.gaps, self.order = tuple(gaps), tuple(order)
+        self.gaps, self.order, self.anchor = tuple(gaps), tuple(order), Anchor()
 
     def read(self) -> Tensors:
-        return each(_window, self.own, self.windows)
+        return each(ops.partial(_window, self.anchor), self.own, self.windows)
 
     def write(self, advanced: Tensors, zero: Tensor) -> Tensor:
         if self.sum is not None:
@@ -67,8 +68,8 @@ def _first_matrix(entry: Entry) -> int:
     return entry.layout.slices[0].start // entry.layout.local_shape[0] * entry.row_shape[0]
 
 
-def _window(state: Tensor, window: Any) -> Tensor:
-    first, shape = window
+def _window(anchor: Any, state: Tensor, window: Any) -> Tensor:
+    (first, shape), state = window, anchor(state.value())
     return state if state.shape == shape else aclnn.narrow(state, 0, first, shape[0])
 
 

@@ -12,6 +12,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from .. import aclnn, checks
 from ..native.plan import has_kernel
 from ..offload.moments import InFile
+from ..parallel.local import Anchor
 from ..parallel.owners import in_turns
 from ..tuples import each, pick
 from . import hyperparameters
@@ -55,6 +56,7 @@ class Update(nn.Cell):
         self.native: Any = None
         if whole or advanced:
             self.native = NativeUpdate(whole, advanced, state, settings, momenta)
+        self.anchor = Anchor()
         self.is_one_kernel = bool(whole) and not rest
         self.runs_on.update((entry.index, _describe(entry, state)) for entry in rest)
 
@@ -104,7 +106,7 @@ class Update(nn.Cell):
             if self.is_one_kernel:
                 return results[-1].astype(ms.float32).reshape(())
             grads, count = grads + results[:-1], self.global_step + results[-1]
-        step = (count - self.first_step).astype(ms.float32).reshape(())
+        step = self.anchor((count - self.first_step).astype(ms.float32).reshape(()))
         zero = (step < 0).astype(ms.float32)  # which the compiler cannot take for a constant
         if self.momenta:
             each(aclnn.assign, self.momenta, pick(values, self.momentum_places))

@@ -11,7 +11,7 @@ from mindspore import ParameterTuple, Tensor, nn, ops
 from .. import aclnn
 from ..parallel import ShardLayout, groups, shapes_are_global
 from ..parallel.collectives import AllGather
-from ..parallel.local import LocalView
+from ..parallel.local import Anchor, LocalView
 from ..tuples import each, pick
 from .attention import Rows
 
@@ -54,7 +54,7 @@ class HeadScales(nn.Cell):
                 own = places[layout.slices[rows.axis]].astype(np.int32).reshape(shape)
                 lookups.append(Tensor(own))
                 views.append(LocalView([name], [layout]))
-        self.lookups, self.views = tuple(lookups), tuple(views)
+        self.lookups, self.views, self.anchor = tuple(lookups), tuple(views), Anchor()
         self.names = tuple(name for layer in layers for name in layer.rows)
 
     def construct(self, threshold: Tensor, names: tuple[str, ...], weights: Any) -> Any:
@@ -63,7 +63,7 @@ class HeadScales(nn.Cell):
         return each(ops.partial(_scaled, table), weights, *own)
 
     def table(self, threshold: Tensor, after: Any) -> Tensor:
-        largest = ops.concat(self.running)
+        largest = self.anchor(ops.concat(self.running))
         if self.gather is not None:
             by_rank = self.gather(largest, after).reshape(-1, self.parts * largest.shape[0])
             largest = ops.amax(by_rank, 0)

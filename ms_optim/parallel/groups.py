@@ -8,6 +8,10 @@ from typing import Any
 import mindspore as ms
 from mindspore.communication import GlobalComm, create_group, get_group_size, get_rank
 
+from .._mindspore.groups import existing
+
+created: list[tuple[int, ...]] = []  # the groups that we made; each has buffers on a device
+
 
 def rank() -> int:
     """This process's rank, or 0 before `mindspore.communication.init()`."""
@@ -56,7 +60,10 @@ def group_name(ranks: Iterable[int]) -> str:
 def _create(ranks: tuple[int, ...]) -> str:
     if ranks == tuple(range(world_size())):
         return GlobalComm.WORLD_COMM_GROUP
-    # MindFormers names its groups the same way, so a group that it has made is used again.
+    if not on_cpu() and (name := existing(ranks)):
+        return name
+    # MindFormers names some of its groups the same way, and so uses this one again.
     name = hashlib.md5("-".join(map(str, ranks)).encode(), usedforsecurity=False).hexdigest()
     create_group(name, list(ranks))
+    created.append(ranks)
     return name

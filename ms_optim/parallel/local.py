@@ -14,6 +14,23 @@ Shape = tuple[int, ...]
 
 
 @ms.jit_class
+class Anchor:
+    """`anchor(x)` equals a float32 `x`, and what is computed from it can be reshaped.
+
+    The partitioner follows each Reshape's first inputs back, and if it finds a gradient there,
+    replaces the target shape with that of the parameter's shard. Any Parameter leads to one if a
+    wrapper, such as that of fault tolerance, has read the gradients first. An anchor leads nowhere.
+    """
+
+    def __init__(self) -> None:
+        self.zero = Tensor(0, ms.float32) if shapes_are_global() else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # By an operator that the compiler does not fold into a constant.
+        return x if self.zero is None else ops.tanh(self.zero) + x
+
+
+@ms.jit_class
 class LocalView:
     """`view.local` gives tensors the shapes of their shards, and `view.whole` undoes that.
 
@@ -21,9 +38,7 @@ class LocalView:
     Each method is an `ops.Morph` that declares the other shape and becomes nothing afterwards, so
     the code between them is ordinary graph code. Otherwise neither does anything.
 
-    The `anchor` is any computed value that does not come from a gradient. The partitioner follows
-    each Reshape's first inputs back, and if it finds a gradient there, replaces the target shape
-    with that of the parameter's shard. The anchor leads it elsewhere.
+    The `anchor` is a value from an `Anchor`, and makes the results such values too.
     """
 
     def __init__(self, names: Sequence[str], layouts: Sequence[ShardLayout]) -> None:

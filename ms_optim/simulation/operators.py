@@ -44,7 +44,7 @@ def _in_steps(rounded: Any, x: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 
 
 def _adamw(p: Any, m: Any, v: Any, largest: Any, g: Any, done: Any, *settings: Any) -> Any:
     """MindSpore's fused AdamW, which works in place."""
-    rate, beta1, beta2, decay, eps, amsgrad, maximize = settings
+    rate, beta1, beta2, decay, eps, amsgrad, maximize = settings[:7]
     g, step = -g if maximize else g, done.item() + 1
     m[...], v[...] = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * g * g
     if amsgrad:

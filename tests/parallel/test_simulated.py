@@ -26,6 +26,7 @@ from tests.optimizers.test_muon import experts, unexperts
 from tests.simulation.networks import (
     OracleMuon,
     Weight,
+    adamw,
     compile_network,
     default_oracle,
     errors,
@@ -84,6 +85,15 @@ def test_normuon_and_cautious_decay():
     weights = [WEIGHTS[0], WEIGHTS[3], WEIGHTS[6]]
     optimizer = partial(FLOAT32, neuron_beta=0.9, cautious_decay=True)
     assert worst(compile_network(weights, optimizer, world=4, tp=2), weights, variants) < 1e-4
+
+
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True}])
+def test_the_fused_adamw_updates_weights_and_masters(options):
+    weights = [Weight("w", (8, 12), 1), Weight("half", (8, 4), 0, dtype="bfloat16")]
+    options = options | {"learning_rate": 0.02, "weight_decay": 0.1, "betas": (0.8, 0.5)}
+    programs = compile_network(weights, partial(adamw, use_fused=True, **options), world=2, tp=2)
+    assert [node.kind for node in programs[0].main.nodes].count("AdamW") == 2
+    assert worst(programs, weights, lambda _, start: reference.Adam(start, **options)) < 1e-4
 
 
 def with_documented_rules(path, network, weights, tp, op):

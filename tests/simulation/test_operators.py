@@ -6,7 +6,7 @@ import mindspore as ms
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, mint, nn, ops
 
 from ms_optim.simulation import Cluster, Job, compile_ranks
 from ms_optim.simulation.program import TensorType
@@ -52,6 +52,22 @@ def test_operators_agree_with_mindspores_kernels():
     for index, (actual, expected) in enumerate(zip(simulated, real, strict=True)):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.asnumpy().dtype), index
         np.testing.assert_allclose(actual, expected.asnumpy(), 1e-5, 1e-6, err_msg=str(index))
+
+
+class Baddbmm(nn.Cell):
+    def construct(self, x, a, b):
+        return mint.baddbmm(*(own.astype(ms.bfloat16) for own in (x, a, b)))
+
+
+def baddbmm(inputs):
+    return Job(Baddbmm(), [Tensor(x) for x in inputs])
+
+
+def test_baddbmm_rounds_its_product_before_the_sum():
+    """17 · 17 is 289, which bfloat16 rounds to 288. Rounded once, the result would be 1."""
+    inputs = [np.full((1, 1, 1), value, np.float32) for value in (-288, 17, 17)]
+    (result,) = Cluster(compile_ranks(partial(baddbmm, inputs), 1)).call([inputs])
+    assert result.item() == 0
 
 
 @given(st.lists(st.floats(width=32), min_size=1))

@@ -15,7 +15,7 @@ from mindspore import ParameterTuple, Tensor, ops
 from ... import aclnn
 from ...model.attention import FULL, ROOT, UNCHANGED
 from ...parallel import ShardLayout, groups
-from ...parallel.local import LocalView
+from ...parallel.local import Anchor, LocalView
 from ...tuples import each
 from .layers import Heads
 
@@ -49,11 +49,11 @@ class Clip:
         self.lookups = tuple(_lookup(places[name], layout) for name, layout in layouts.items())
         self.logits_view = LocalView(["max_logits_val"], [of_logits])
         self.weights_view = LocalView(list(layouts), list(layouts.values()))
-        self.one = Tensor([1.0], ms.float32)
+        self.one, self.anchor = Tensor([1.0], ms.float32), Anchor()
 
     def __call__(self, weights: tuple[Tensor, ...], threshold: Tensor) -> tuple[Tensor, ...]:
         # Ranks compile different graphs, so only a dependence keeps collectives in one order.
-        largest = ops.depend(ops.Concat()(self.logits), weights[-1].value())
+        largest = ops.depend(self.anchor(ops.Concat()(self.logits)), weights[-1].value())
         if self.reduce is not None:
             largest = self.reduce(largest)
             # MindFormers' monitors read the maxima over all replicas.

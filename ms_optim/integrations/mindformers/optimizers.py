@@ -14,6 +14,7 @@ from ...offload import Offload
 from . import floor
 from . import keys as yaml_keys
 from .model import Adapter, is_stock
+from .running import check_state_follows
 from .state import MasterReloading
 
 _OWN_KEYS = ("swap", "per_head", "qk_clip_enabled", "adamw_include", "eps")
@@ -62,6 +63,7 @@ class Muon(MasterReloading, optimizers.Muon):
             options["rule"] = optimizers.rule_named(options["rule"])
         self.__dict__.update(_least_norm=eps, _floored=None)  # before Cell.__init__
         super().__init__(**options)
+        check_state_follows(self)
 
     def _choose(self, *parameter: Any) -> Choice:
         choice = super()._choose(*parameter)
@@ -84,6 +86,7 @@ class AdamW(MasterReloading, optimizers.AdamW):
         betas = arguments.betas("betas", given.get("betas", (0.9, 0.999)))
         # MindFormers takes 1 − β from a float32 β, which moves 1 − 0.999 by 1.3e-5.
         super().__init__(**{**given, "betas": tuple(float(np.float32(beta)) for beta in betas)})
+        check_state_follows(self)
 
     @staticmethod
     def get_actual_adamw_cls(use_fused: Any) -> type["AdamW"]:
