@@ -8,3 +8,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
     return "\n".join(lines)
+
+
+def mebibytes(count: float) -> str:
+    """Bytes as MiB, with a decimal where they are few."""
+    return f"{count / 2**20:,.{int(abs(count) < 100 << 20)}f}"

@@ -1,6 +1,8 @@
 import gc
+import platform
 import shutil
 import sys
+from importlib.metadata import version
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -52,3 +54,15 @@ def library():
     ):
         restore(value)
     loaded.use_caches(*native.machine.cache_sizes())
+
+
+@pytest.fixture
+def ascend_backend():
+    """Skips only where the Ascend back end is not meant to run, so that a broken one fails."""
+    from ms_optim.simulation import cann
+
+    is_served = version("mindspore").startswith(("2.9.", "2.10."))
+    is_linux = (sys.platform, platform.machine()) == ("linux", "x86_64")
+    if not (is_served and is_linux and shutil.which("c++")):
+        pytest.skip("the Ascend back end needs MindSpore 2.9 or 2.10, x86-64 Linux and a compiler")
+    cann.environment()

@@ -1,29 +1,42 @@
-"""Build a MindFormers YAML's job with our optimizer, and compile one rank of it, without a device.
+"""Say whether a MindFormers YAML's job compiles with our optimizer and fits, without a device.
 
-It prints what the optimizer does with each parameter, and the update's cost beside that of
-MindFormers' own optimizer. It needs no data set and no weights.
+It prints what the optimizer does with each parameter, and the update's cost and the step's peak
+device memory beside those of MindFormers' own optimizer. It needs no data set and no weights.
 """
 
 import argparse
+import json
 import os
 import re
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from ms_optim.integrations.mindformers import REGISTER_PATH, report
+from ms_optim import files
+from ms_optim.integrations.mindformers import REGISTER_PATH, footprint, report
 from ms_optim.integrations.mindformers import config as configs
+from ms_optim.simulation import cann
 
+from . import _fit
+
+_DOES_NOT_FIT = 1
+_LIMIT = "context.max_device_memory"
+_COSTS, _MEMORY = "costs of MindFormers' optimizer", "memory with MindFormers' optimizer"
 _NOT_CHECKED = (
-    "Not checked: Ascend's kernels and their speed, whether the job fits in memory, the numbers, "
-    "the other ranks, data, checkpoints and callbacks. The costs are counts from shapes."
+    "Not checked: Ascend's kernels and their speed, the numbers, the other ranks, data, "
+    "checkpoints and callbacks. The costs are counts from shapes."
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", help="the job's YAML")
-    parser.add_argument("--rank", type=int, default=0, help="the rank to compile")
     parser.add_argument(
-        "--layers", type=int, help="keep this many layers, and fit the pipeline to them"
+        "--rank", type=int, help="the rank to compile (default: 0, and the heaviest stage's memory)"
+    )
+    parser.add_argument(
+        "--layers", type=int, help="compile this many layers, and estimate the whole job's memory"
     )
     parser.add_argument(
         "--set",
@@ -35,53 +48,122 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ours_only", action="store_true", help="do not compile MindFormers' optimizer as well"
     )
+    parser.add_argument(
+        "--memory",
+        metavar="SIZE",
+        help="a device's memory, as 58GB; a job that does not fit then gives status 1 "
+        f"(default: the YAML's {_LIMIT})",
+    )
+    parser.add_argument("--json", metavar="FILE", help="write the memory figures to this file")
+    parser.add_argument("--skip_memory", action="store_true", help="only compile, which is quicker")
 
 
 def run(args: argparse.Namespace) -> int:
     configs.require_mindformers()
-    config = configs.read(args.config)
+    whole = configs.read(args.config)
     for assignment in args.set:
-        configs.override(config, assignment)
+        configs.override(whole, assignment)
+    config = deepcopy(whole)
     changes = [] if args.layers is None else configs.cut_layers(config, args.layers)
     configs.check(config)
-    world, kind = configs.world_size(config), config["optimizer"]["type"]
-    if args.rank not in range(world):
+    world, kind, rank = configs.world_size(config), config["optimizer"]["type"], args.rank or 0
+    if rank not in range(world):
         cut = " with these layers" if any("pipeline_stage" in line for line in changes) else ""
-        raise ValueError(f"rank {args.rank} is outside the job's ranks{cut}, 0 to {world - 1}")
-    print(f"{args.config}: {kind}, rank {args.rank} of {world}; {report.parallelism(config)}")
+        raise ValueError(f"rank {rank} is outside the job's ranks{cut}, 0 to {world - 1}")
+    if args.skip_memory and (args.memory or args.json):
+        raise ValueError("--skip_memory leaves nothing for --memory or --json")
+    limit = None if args.memory is None else _fit.size("--memory", args.memory)
+    if args.json:
+        files.check_output(args.json)
+    print(f"{args.config}: {kind}, rank {rank} of {world}; {report.parallelism(config)}")
     for line in changes:
         print(f"changed for --layers: {line}")
     print("compiling...", flush=True)
 
-    from ms_optim.simulation import UnknownOperatorError, cost
-
-    program = _compile(config, args.rank, ours=True)
+    # By itself, since it refuses most of what can be wrong with a job.
+    program = _fit.side_by_side({"our step": partial(_compile, config, rank, True)})["our step"]
+    if isinstance(program, Exception):
+        raise program
     print(f"\n{report.parameter_table(program)}\n")
     for message in program.notes.warnings:
         print(f"warning: {message}")
-    theirs = None
-    if not args.ours_only:
+    tasks = {} if args.ours_only else {_COSTS: partial(_compile, config, rank, False)}
+    question: Any = "--skip_memory was given"
+    if not args.skip_memory:
         try:
-            theirs = asdict(cost(_compile(config, args.rank, ours=False)))
-        except (ValueError, UnknownOperatorError) as error:
-            print(f"MindFormers' own {kind} gives no figures for this job: {error}")
-    try:
-        print(f"{report.cost_table(asdict(cost(program)), theirs)}\n")
-    except (ValueError, UnknownOperatorError) as error:  # as in a schedule of the user's own
-        print(f"The update's cost is not counted: {error}\n")
+            if limit is None and (given := configs.get(config, _LIMIT)) is not None:
+                limit = _fit.size(_LIMIT, given)
+            cann.environment()
+            question = _fit.Question(whole, config, args.rank)
+        except (ValueError, OSError) as error:
+            question = error
+        else:
+            tasks |= {label: partial(_measure, *job) for label, job in question.probes.items()}
+            tasks |= {} if args.ours_only else {_MEMORY: partial(_measure, config, rank, False)}
+    results = _fit.side_by_side(tasks)
+    _print_costs(program, results.get(_COSTS), kind)
+    figures = _print_memory(question, results, limit)
     print(f"MindFormers' training step compiles around ms_optim's {kind}.\n{_NOT_CHECKED}")
     if "auto_register" not in config["optimizer"]:
         print(f"To switch the job, add under optimizer: auto_register: ms_optim_register.{kind}")
     if not os.environ.get("REGISTER_PATH"):
         print(f"The job needs: export REGISTER_PATH={REGISTER_PATH}")
-    return 0
+    if args.json:
+        figures |= {"limit_bytes": limit, "extrapolated": config != whole}
+        files.write_text(args.json, json.dumps(figures, indent=1) + "\n")
+    if args.memory is not None and figures["fits"] is None:
+        raise ValueError(f"--memory has no answer: {figures['error']}")
+    return _DOES_NOT_FIT if args.memory is not None and not figures["fits"] else 0
+
+
+def _print_costs(program: Any, their_program: Any, kind: str) -> None:
+    from ms_optim.simulation import UnknownOperatorError, cost
+
+    theirs = None
+    try:
+        if isinstance(their_program, Exception):
+            raise their_program
+        theirs = their_program and asdict(cost(their_program))
+    except (ValueError, UnknownOperatorError) as error:
+        print(f"MindFormers' own {kind} gives no figures for this job: {error}")
+    try:
+        print(f"{report.cost_table(asdict(cost(program)), theirs)}\n")
+    except (ValueError, UnknownOperatorError) as error:  # as in a schedule of the user's own
+        print(f"The update's cost is not counted: {error}\n")
+
+
+def _print_memory(question: Any, results: dict[str, Any], limit: int | None) -> dict[str, Any]:
+    """`question` may be the reason why there is none. The result is the report's figures."""
+    reason = question
+    if isinstance(question, _fit.Question):
+        found = (results[label] for label in question.probes)
+        reason = next((item for item in found if isinstance(item, Exception)), None)
+    if reason is not None:
+        print(f"Whether the job fits in memory is not known: {reason}\n")
+        return dict.fromkeys(_fit.KEYS) | {"error": str(reason)}
+    theirs = results.get(_MEMORY)
+    if isinstance(theirs, Exception):
+        if not isinstance(results[_COSTS], Exception):
+            print(f"MindFormers' own optimizer gives no peak for this job: {theirs}")
+        theirs = None
+    text, figures = question.answer(results, theirs, limit)
+    print(f"{text}\n")
+    return figures
 
 
 def _compile(config: configs.Config, rank: int, ours: bool) -> Any:
     from ms_optim.integrations.mindformers.comparison import compile_job
 
+    return _in_one_line(partial(compile_job, config, [rank], ours=ours))[0]
+
+
+def _measure(config: configs.Config, rank: int, ours: bool = True) -> Any:
+    return _in_one_line(partial(footprint.measure, config, rank, ours))
+
+
+def _in_one_line(work: Callable[[], Any]) -> Any:
     try:
-        return compile_job(config, [rank], ours=ours)[0]
+        return work()
     except Exception as error:  # MindFormers and the compiler refuse a config with any class
         # The compiler's messages go on with its call stack, under a rule.
         reason = " ".join(str(error).partition("\n---")[0].split())[:600]

@@ -34,7 +34,8 @@ class Cost:
         written: The bytes of their results.
         received: The bytes that come from other ranks.
         peak: The most bytes of temporaries alive at once in the program's order, with the
-            constants, which a program holds for good. Parameters and gradients do not count.
+            constants, which a program holds for good. Parameters and gradients do not count. It is
+            not the allocator's peak, since a device runs another order; `device_memory` gives that.
         collectives: How many of the operators are collectives.
     """
 

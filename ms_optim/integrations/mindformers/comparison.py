@@ -1,6 +1,5 @@
 """Compiling a config's job on the simulated cluster, with our optimizer or MindFormers' own."""
 
-import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,11 +9,10 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 
-from ... import files
 from ...parallel import groups
 from ...simulation import Job, Program, StandIn, Step, compile_ranks
-from . import REGISTER_PATH, job, optimizers, shards
-from .config import Config, for_mindformers, world_size
+from . import job, shards
+from .config import Config, for_child, world_size
 
 
 @dataclass(frozen=True)
@@ -48,20 +46,12 @@ def compile_job(
         update_only: Compile a `Step` around a stand-in for the forward pass, in place of
             MindFormers' wrapper around its model. It is quicker, and a `Cluster` can run it.
     """
-    config = dict(config) if ours else for_mindformers(config)
-    # The ranks work in a temporary directory.
-    if folder := config.get("pretrained_model_dir"):
-        config["pretrained_model_dir"] = str(files.expanded(folder).absolute())
-    register_path = os.path.abspath(os.environ.get("REGISTER_PATH") or REGISTER_PATH)
-    build = partial(_build, config, register_path, ours, update_only)
+    build = partial(_build, *for_child(config, ours), ours, update_only)
     return compile_ranks(build, world_size(config), ranks, jobs=jobs, preload=["mindformers"])
 
 
 def _build(config: Config, register_path: str, ours: bool, update_only: bool) -> Job:
-    os.environ["REGISTER_PATH"] = register_path
-    parts = job.build(config)
-    if ours:
-        optimizers.register()
+    parts = job.build(config, register_path, ours)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         optimizer = parts.optimizer()

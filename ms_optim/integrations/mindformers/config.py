@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ... import checks, files
+from . import REGISTER_PATH
 
 Config = dict[str, Any]
 MAX_BYTES, MAX_DEPTH, MAX_VALUES, MAX_BASES = 1 << 20, 32, 100_000, 32
 MODELS = ("deepseek_v3", "qwen3", "qwen3_moe", "telechat3", "telechat3_moe")
 _WORLD_KEYS = ("data_parallel", "model_parallel", "context_parallel", "pipeline_stage")
-_MODEL = "model.model_config"
+MODEL = "model.model_config"
+_DENSE = f"{MODEL}.first_k_dense_replace"
 # The models' names for one size, and the parallel size that must divide it.
 _DIVIDED = (
     (("num_attention_heads",), "model_parallel"),
@@ -128,6 +130,20 @@ def for_mindformers(config: Config) -> Config:
     return config | {"optimizer": {k: v for k, v in config["optimizer"].items() if k in known}}
 
 
+def for_child(config: Config, ours: bool) -> tuple[Config, str]:
+    """The job and its REGISTER_PATH for a child process, which works in a temporary directory."""
+    config = dict(config) if ours else for_mindformers(config)
+    if folder := config.get("pretrained_model_dir"):
+        config["pretrained_model_dir"] = str(files.expanded(folder).absolute())
+    return config, os.path.abspath(os.environ.get("REGISTER_PATH") or REGISTER_PATH)
+
+
+def dense_layers(config: Config) -> int:
+    """How many layers come before the first with experts, in the models that have both kinds."""
+    default = 3 if get(config, f"{MODEL}.model_type") in ("deepseek_v3", "telechat3_moe") else 0
+    return checks.integer(_DENSE, get(config, _DENSE, default), minimum=0)
+
+
 def parallel_size(config: Config, key: str) -> int:
     """One of `parallel_config`'s sizes."""
     size = checks.integer(f"parallel_config.{key}", get(config, f"parallel_config.{key}", 1))
@@ -150,10 +166,10 @@ def check(config: Config) -> None:
         if not os.path.isfile(os.path.join(files.expanded(folder), "config.json")):
             raise ValueError(f"pretrained_model_dir: {folder} has no config.json")
     elif not get(config, "model.auto_register"):
-        checks.choice(f"{_MODEL}.model_type", get(config, f"{_MODEL}.model_type"), MODELS)
+        checks.choice(f"{MODEL}.model_type", get(config, f"{MODEL}.model_type"), MODELS)
     for names, key in _DIVIDED:
         parts = parallel_size(config, key)
-        for path in (f"{_MODEL}.{name}" for name in names):
+        for path in (f"{MODEL}.{name}" for name in names):
             if (size := checks.integer(path, get(config, path, parts))) % parts:
                 raise ValueError(f"parallel_config.{key} {parts} does not divide {path} {size}")
     experts = parallel_size(config, "expert_parallel")
@@ -166,7 +182,7 @@ def check(config: Config) -> None:
 def cut_layers(config: Config, layers: int) -> list[str]:
     """Keep `layers` layers, and fit the pipeline to them. Return a line for each other change."""
     checks.integer("layers", layers)
-    put(config, f"{_MODEL}.num_hidden_layers", layers)
+    put(config, f"{MODEL}.num_hidden_layers", layers)
     changes = []
 
     def change(path: str, value: Any, default: Any) -> None:
@@ -182,21 +198,15 @@ def cut_layers(config: Config, layers: int) -> list[str]:
     # More micro-batches only lengthen the compile.
     batches = min(parallel_size(config, "micro_batch_num"), stages)
     change("parallel_config.micro_batch_num", batches, 1)
-    rounds = checks.integer("pp_interleave_num", get(config, f"{_MODEL}.pp_interleave_num", 1))
+    rounds = checks.integer("pp_interleave_num", get(config, f"{MODEL}.pp_interleave_num", 1))
     if stages == 1 or layers < stages * rounds:
-        change(f"{_MODEL}.pp_interleave_num", rounds := 1, 1)
+        change(f"{MODEL}.pp_interleave_num", rounds := 1, 1)
         change("parallel.pipeline_config", None, None)
     extra = layers % (stages * rounds)
     offsets = [[int(r * stages + s < extra) for s in range(stages)] for r in range(rounds)]
-    change(f"{_MODEL}.offset", 0 if not extra else offsets if rounds > 1 else offsets[0], 0)
+    change(f"{MODEL}.offset", 0 if not extra else offsets if rounds > 1 else offsets[0], 0)
     # DeepSeek-V3 starts with three dense layers, and its experts are what is worth checking.
-    default = 3 if get(config, f"{_MODEL}.model_type") in ("deepseek_v3", "telechat3_moe") else 0
-    dense = f"{_MODEL}.first_k_dense_replace"
-    change(
-        dense,
-        min(checks.integer(dense, get(config, dense, default), minimum=0), layers - 1),
-        default,
-    )
+    change(_DENSE, min(dense := dense_layers(config), layers - 1), dense)
     for key, value in dict(get(config, "recompute_config", {})).items():
         if isinstance(value, list | dict):  # it counts each stage's layers
             change(f"recompute_config.{key}", key == "recompute", None)

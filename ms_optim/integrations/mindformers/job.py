@@ -12,10 +12,12 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn
 
+from . import optimizers
 from .config import Config, get
 
 _STEPS = 1000  # stands in for the data set's length, which a schedule may ask for
 _CONTEXT_KEYS = ("mode", "max_call_depth", "jit_config")  # the others configure a real device
+_BACKEND_KEYS = ("memory_optimize_level", "mempool_block_size")
 _COLUMN_TYPES = {"attention_mask": np.uint8}
 
 
@@ -44,13 +46,24 @@ class Parts:
         return self.trainer.create_model_wrapper(self.network, optimizer).set_train()
 
 
-def build(plain: Config) -> Parts:
-    """Set this process's contexts as the config says, and build its model."""
+def build(
+    plain: Config, register_path: str | None = None, ours: bool = False, on_backend: bool = False
+) -> Parts:
+    """Set this process's contexts as the config says, and build its model.
+
+    Args:
+        ours: Put our optimizers into MindFormers' registry.
+        on_backend: The process is one of `on_ascend`, and not a rank of the NumPy cluster.
+    """
     from mindformers.tools.check_rules import check_rules
     from mindformers.trainer.base_trainer import BaseTrainer
     from mindformers.trainer.utils import check_runner_config
 
-    config = _in_context(plain)
+    if register_path:
+        os.environ["REGISTER_PATH"] = register_path
+    if ours:
+        optimizers.register()
+    config = _in_context(plain, on_backend)
     # Its constructor would look this machine's name up.
     trainer = BaseTrainer.__new__(BaseTrainer)
     trainer.lr_scheduler = trainer.grouped_lr_scheduler = None
@@ -78,16 +91,15 @@ def build(plain: Config) -> Parts:
     return Parts(trainer, network, [_zeros(name, config, length) for name in columns])
 
 
-def _in_context(plain: Config) -> Any:
+def _in_context(plain: Config, on_backend: bool) -> Any:
     import yaml
     from mindformers import MindFormerConfig, build_context
     from mindformers.core.context import parallel
     from mindformers.parallel_core.inference import parallel_state
 
-    context = {
-        key: value for key, value in get(plain, "context", {}).items() if key in _CONTEXT_KEYS
-    }
-    context = {"mode": 0, **context, "device_target": "CPU"}
+    keys = _CONTEXT_KEYS + _BACKEND_KEYS * on_backend
+    context = {key: value for key, value in get(plain, "context", {}).items() if key in keys}
+    context = {"mode": 0, **context, "device_target": "Ascend" if on_backend else "CPU"}
     # MindFormers fills its defaults in only when it reads a file.
     path = f"rank{os.getpid()}.yaml"
     with open(path, "w") as file:
@@ -95,6 +107,9 @@ def _in_context(plain: Config) -> Any:
     config = MindFormerConfig(path)
     if config.optimizer.type == "Muon":
         config.model.model_config.track_max_attention_logit = True  # as its Trainer does
+    if on_backend:
+        build_context(config)
+        return config
     rank = ms.get_auto_parallel_context("global_rank")
     parallel.init, parallel_state._is_initialized = lambda: None, lambda: True
     build_context(config)

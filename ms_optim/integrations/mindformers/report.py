@@ -13,7 +13,7 @@ _COUNTS = {
     "collectives": ("collectives among them", 1),
     "written": ("MiB written", 1 << 20),
     "received": ("MiB received", 1 << 20),
-    "peak": ("MiB of temporaries at the peak", 1 << 20),
+    "peak": ("MiB of temporaries, in program order", 1 << 20),
 }
 
 

@@ -1,0 +1,91 @@
+"""The workloads of `bench-ascend`, for MindSpore's real Ascend back end."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ms_optim.integrations.mindformers import config as configs
+from ms_optim.simulation import backend, kernels
+
+_BLOCKS, _BATCH = {"width": 1024, "inner": 4096, "layers": 10}, 16
+STOCK = "nn.AdamWeightDecay"
+# By label: the optimizer's class, its options, and those of a TrainStep around it, if any.
+UPDATES: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
+    STOCK: ("mindspore.nn:AdamWeightDecay", {}, None),
+    "MindFormers' AdamW": ("mindformers.core.optim.adamw:AdamW", {}, None),
+    "MindFormers' fused AdamW": ("mindformers.core.optim.fused_adamw:FusedAdamW", {}, None),
+    "AdamW": ("ms_optim:AdamW", {}, None),
+    "AdamW, fused": ("ms_optim:AdamW", {"use_fused": True}, None),
+    "AdamW in TrainStep, with clipping": ("ms_optim:AdamW", {}, {"clip_norm": 1.0}),
+    "Lion": ("ms_optim:Lion", {}, None),
+    "Muon": ("ms_optim:Muon", {}, None),
+}
+# MindFormers' own YAMLs, each on 8 devices without a pipeline.
+JOBS = {
+    "qwen3": (
+        "qwen3/pretrain_qwen3_32b_4k.yaml",
+        {"data_parallel": 2, "model_parallel": 4},
+        {"dataset_strategy": [[2, 1]] * 4},
+    ),
+    "deepseek3": (
+        "deepseek3/pretrain_deepseek3_12b_16p_pp16.yaml",
+        {"data_parallel": 4, "model_parallel": 2, "expert_parallel": 4, "use_seq_parallel": True},
+        {
+            "enable_parallel_optimizer": True,
+            "parallel_optimizer_config": {"optimizer_weight_shard_size": 2},
+        },
+    ),
+}
+
+
+def updates(labels: Sequence[str], jobs: int = 1) -> dict[str, dict[str, Any]]:
+    """By label: a step's peak in bytes a parameter, and its kernels beyond the model's own."""
+    work = [partial(_step, *UPDATES[label]) for label in labels]
+    preload = ["ms_optim.benchmarks.memory_job"]
+    bare, *found = backend.on_ascend(_step, *work, jobs=jobs, preload=preload, log_kernels=True)
+    return {
+        label: {"peak": peak, "kernels": dict(launched - bare[1])}
+        for label, (peak, launched) in zip(labels, found)
+    }
+
+
+def _step(kind: str = "", options: Any = None, outer: Any = None) -> tuple[float, Counter[str]]:
+    """Without a `kind`, only the gradients."""
+    from pkgutil import resolve_name
+
+    import mindspore as ms
+    import numpy as np
+
+    from ms_optim.benchmarks.memory_job import Residual
+    from ms_optim.training import TrainStep
+
+    ms.set_context(mode=ms.GRAPH_MODE)
+    network = Residual(**_BLOCKS)
+    weights = network.trainable_params()
+    if not kind:
+        step = ms.jit(ms.value_and_grad(network, None, weights))
+    else:
+        optimizer = resolve_name(kind)(weights, **options)
+        wrapper = ms.nn.TrainOneStepCell if outer is None else partial(TrainStep, **outer)
+        step = wrapper(network, optimizer)
+    batch = ms.Tensor(np.zeros((_BATCH, _BLOCKS["width"]), np.float32))
+    launched = kernels.launched_kernels(lambda: step(batch))
+    step(batch)
+    peak = backend.device_memory().peak / sum(weight.size for weight in weights)
+    return peak, Counter(kernel.library for kernel in launched)
+
+
+def job(name: str, optimizer: str, layers: int) -> configs.Config:
+    """One of `JOBS`, cut to `layers`, with this type of optimizer."""
+    path, sizes, parallel = JOBS[name]
+    spec = find_spec("mindformers")
+    config = configs.read(Path(str(spec and spec.origin)).parents[1] / "configs" / path)
+    config["parallel_config"] |= {**sizes, "pipeline_stage": 1}
+    config["parallel"] |= parallel
+    if optimizer != "AdamW":
+        config["optimizer"] = {"type": optimizer, "weight_decay": 0.1}
+    configs.cut_layers(config, layers)
+    return config

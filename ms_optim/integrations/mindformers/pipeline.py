@@ -1,0 +1,111 @@
+"""What each pipeline stage of a job holds, from its YAML."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ... import checks, files
+from .config import MAX_BYTES, MODEL, Config, dense_layers, get, parallel_size, world_size
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage.
+
+    Attributes:
+        rank: Its first rank.
+        layers: The numbers of its layers.
+        dense: How many of them come before the model's first expert layer.
+        kept: How many of them are not recomputed, in a job that lists which are.
+        in_flight: How many micro-batches' activations it holds at most.
+    """
+
+    number: int
+    rank: int
+    layers: tuple[int, ...]
+    dense: int
+    kept: int
+    in_flight: float
+
+    def covers(self, other: "Stage") -> bool:
+        """Whether it holds at least as much as `other` of all that layers take."""
+        return all(ours >= theirs for ours, theirs in zip(self._load(), other._load()))
+
+    def _load(self) -> tuple[float, ...]:
+        return len(self.layers), len(self.layers) - self.dense, self.kept, self.in_flight
+
+
+def layer_count(config: Config) -> int:
+    """The model's layers, from the YAML or else from its pretrained model's config."""
+    count = get(config, path := f"{MODEL}.num_hidden_layers")
+    if count is None and (folder := config.get("pretrained_model_dir")):
+        text = files.read_text(files.expanded(folder) / "config.json", "the config", MAX_BYTES)
+        count = get(json.loads(text), "num_hidden_layers")
+    if count is None:
+        raise ValueError(f"the job does not give {path}")
+    return checks.integer(path, count, maximum=100_000)
+
+
+def stages(config: Config) -> list[Stage]:
+    """The job's stages, or one for a job without a pipeline."""
+    counts = _counts(config)
+    rounds, depth = counts.shape
+    chunks = np.split(np.arange(counts.sum()), np.cumsum(counts)[:-1])
+    scheduler = get(config, "parallel.pipeline_config.pipeline_scheduler", "1f1b")
+    batches = parallel_size(config, "micro_batch_num") if depth > 1 else 1
+    dense, kept, result = dense_layers(config), _kept(config, counts), []
+    for number in range(depth):
+        layers = tuple(np.concatenate(chunks[number::depth]).tolist())
+        later = (depth - number - 1) * (2 if rounds > 1 and scheduler == "1f1b" else 1)
+        ahead = batches if scheduler == "gpipe" else (later + (rounds - 1) * depth + 1) / rounds
+        rank, early = number * world_size(config) // depth, sum(n < dense for n in layers)
+        result.append(Stage(number, rank, layers, early, int(kept[number]), min(ahead, batches)))
+    return result
+
+
+def heaviest_candidates(config: Config) -> list[Stage]:
+    """The first stage, the last, and each other one that no earlier one covers."""
+    *others, last = stages(config)
+    found: list[Stage] = []
+    for stage in others:
+        if not any(earlier.covers(stage) for earlier in found):
+            found.append(stage)
+    return [*found, last]
+
+
+def _counts(config: Config) -> np.ndarray:
+    """The layers of each chunk, by round of interleaving and by stage."""
+    depth, total = parallel_size(config, "pipeline_stage"), layer_count(config)
+    if depth == 1:
+        return np.array([[total]])
+    rounds = checks.integer("pp_interleave_num", get(config, f"{MODEL}.pp_interleave_num", 1))
+    grid = rounds if get(config, "parallel.pipeline_config.pipeline_interleave") else 1, depth
+    offset = get(config, f"{MODEL}.offset", 0)
+    counts = total // (grid[0] * depth) + _on_grid(f"{MODEL}.offset", offset, grid)
+    if counts.sum() != total or counts.min() < 0:
+        raise ValueError(f"{MODEL}.offset {offset} does not deal {total} layers to {depth} stages")
+    return counts
+
+
+def _kept(config: Config, counts: np.ndarray) -> np.ndarray:
+    given = get(config, path := "recompute_config.recompute")
+    if not isinstance(given, list):
+        return np.zeros(counts.shape[1], int)
+    if not any(isinstance(item, list) for item in given):  # it counts a stage's layers in all
+        counts = counts.sum(0, keepdims=True)
+    return np.maximum(counts - _on_grid(path, _all_if_true(given), counts.shape), 0).sum(0)
+
+
+def _all_if_true(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_all_if_true(item) for item in value]
+    return 1 << 30 if value is True else value
+
+
+def _on_grid(name: str, value: Any, grid: tuple[int, ...]) -> np.ndarray:
+    try:
+        return np.broadcast_to(np.array(value, int), grid)
+    except (ValueError, TypeError):
+        raise ValueError(f"{name} needs a whole number for each of {grid[1]} stages") from None
