@@ -69,7 +69,7 @@ def _step(kind: str = "", options: Any = None, outer: Any = None) -> tuple[float
         step = ms.jit(ms.value_and_grad(network, None, weights))
     else:
         optimizer = resolve_name(kind)(weights, **options)
-        wrapper = ms.nn.TrainOneStepCell if outer is None else partial(TrainStep, **outer)
+        wrapper: Any = ms.nn.TrainOneStepCell if outer is None else partial(TrainStep, **outer)
         step = wrapper(network, optimizer)
     batch = ms.Tensor(np.zeros((_BATCH, _BLOCKS["width"]), np.float32))
     launched = kernels.launched_kernels(lambda: step(batch))

@@ -39,7 +39,7 @@ def side_by_side(tasks: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
         except (ValueError, OSError) as error:
             return label, error
 
-    start, results = time.monotonic(), {}
+    start, results = time.monotonic(), dict[str, Any]()
     with ThreadPool(min(os.cpu_count() or 1, _MOST_AT_ONCE)) as pool:  # each waits for a process
         pending = pool.imap_unordered(attempt, tasks)
         while len(results) < len(tasks):

@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> int:
     header = "20 matrices", "peak, bytes a parameter", "ratio", "kernels", "without aclnn"
     print(table(header, rows), flush=True)
     for name in args.trainer or ():
-        header = name, "Trainer's peak, MiB", "dry-run's", "ratio", "CPU seconds", "ratio"
-        print(f"\n{table(header, _trials(name, args.layers))}", flush=True)
+        columns = name, "Trainer's peak, MiB", "dry-run's", "ratio", "CPU seconds", "ratio"
+        print(f"\n{table(columns, _trials(name, args.layers))}", flush=True)
     return 0
 
 

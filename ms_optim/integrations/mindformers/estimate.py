@@ -57,7 +57,7 @@ class Estimate:
         lacking.subtract({kind: base.total(kind) for kind in ("resident", "gradients")})
         activations = _activations(stage, measured) - _activations(like, measured)
         added = lacking["resident"] + max(lacking["gradients"], round(activations))
-        by_layer = {None: outside, **layers}
+        by_layer = layers | {None: outside}
         return Footprint(base.peak + added, base.reserved + added, by_layer, base.groups)
 
 
