@@ -53,7 +53,8 @@ class Library:
             raise Unavailable(f"its library does not load: {error}") from None
         self._c.mso_message.restype = ctypes.c_char_p
         self._c.mso_workspace.restype = self._c.mso_take_work.restype = ctypes.c_int64
-        if self._c.mso_version() != words.VERSION or not self._enums_agree():
+        current = self._c.mso_version() == words.VERSION and hasattr(self._c, "mso_use_int16_above")
+        if not current or not self._enums_agree():
             raise Unavailable("its library was built from other sources; install ms_optim again")
         self.supported = tuple(
             name for index, name in enumerate(INSTRUCTIONS) if self._c.mso_supports(index)
@@ -73,6 +74,11 @@ class Library:
         checks.choice("instruction set (MS_OPTIM_ISA) for this processor", name, self.supported)
         self._check(self._c.mso_use_instructions(INSTRUCTIONS.index(name)))
         self.instructions = name
+        self.use_int16_above(_longest_float32_side(name))
+
+    def use_int16_above(self, side: int) -> None:
+        """Run float32 in int16's place up to this shorter side, until the instructions change."""
+        self._check(self._c.mso_use_int16_above(checks.integer("a matrix's side", side)))
 
     def use_blas(self, kind: str) -> None:
         sgemm = machine.find_sgemm(checks.choice("BLAS (MS_OPTIM_BLAS)", kind, machine.BLAS_KINDS))
@@ -169,11 +175,12 @@ class Library:
             return self.use_instructions(forced)
         for name in reversed(self.supported):
             # Intel's AVX512-BF16 product has half the rate of its float32 one; AMD's has double.
-            if name == "avx512_bf16" and "AuthenticAMD" not in machine.cpu_info("vendor_id"):
+            if name == "avx512_bf16" and not _is_amd():
                 continue
             self.use_instructions(name)
+            self.use_int16_above(96)  # so that the check's small matrices reach that kernel
             if all(self._error(precision) < bound for precision, bound in _SELF_CHECK.items()):
-                return
+                return self.use_instructions(name)
             warnings.warn(f"ms_optim does not use {name}: it failed its self-check", stacklevel=2)
 
     def _error(self, precision: str) -> float:
@@ -189,6 +196,17 @@ class Library:
         self.call_on_arrays("mso_orthogonalize", plan, *inputs, *outputs)
         errors = np.stack([outputs[0], outputs[1].T]) - exact
         return float(np.linalg.norm(errors) / np.linalg.norm(exact))
+
+
+def _is_amd() -> bool:
+    return "AuthenticAMD" in machine.cpu_info("vendor_id")
+
+
+def _longest_float32_side(instructions: str) -> int:
+    """Up to this shorter side, int16's products do not repay its quantising, as measured."""
+    if instructions == "avx2" and not _is_amd():  # Intel's add on the ports that multiply
+        return 224
+    return 80 if instructions in ("avx2", "avx_vnni") else 96
 
 
 @cache

@@ -129,6 +129,7 @@ if __name__ == "__main__":
     modelled.use_threads(3)
     for instructions in INSTRUCTIONS:
         modelled.use_instructions(instructions)
+        modelled.use_int16_above(80)
         check_everything(modelled)
         if instructions in ("avx2", "amx"):
             check_large(modelled)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from ms_optim import Muon
 from ms_optim.accuracy import oracle
-from ms_optim.native import words
+from ms_optim.native import machine, words
 from ms_optim.newton_schulz.coefficients import SETS, resolve
 from tests.native import raw
 from tests.support import error, normal, parameters, with_spectrum
@@ -20,6 +20,7 @@ def each_kernel(request, library):
     if request.param not in library.supported:
         pytest.skip(f"this processor lacks {request.param}")
     library.use_instructions(request.param)
+    library.use_int16_above(96)
     return library
 
 
@@ -99,6 +100,16 @@ def test_where_it_gains_nothing_it_has_the_bits_of_float32(library, instructions
     np.testing.assert_array_equal(*results)
 
 
+@pytest.mark.parametrize(("vendor", "at_160"), [("AuthenticAMD", True), ("GenuineIntel", False)])
+def test_with_avx2_it_needs_a_larger_matrix_on_intel(library, monkeypatch, vendor, at_160):
+    if "avx2" not in library.supported:
+        pytest.skip("this processor lacks avx2")
+    monkeypatch.setattr(machine, "cpu_info", lambda key: vendor)
+    library.use_instructions("avx2")
+    used = [library.uses_int16(raw.iteration("int16"), (side, 512)) for side in (64, 160, 256)]
+    assert used == [False, at_160, True]
+
+
 def test_the_summary_says_where_float32_runs_in_its_place(each_kernel, backend):
     params = parameters({"large": (128, 384), "small": (48, 384)})
     large, small = Muon(params, precision="int16", backend=backend).summary().splitlines()[-2:]
@@ -153,6 +164,7 @@ def test_no_sum_overflows(each_kernel, length, ratio, exponent, tall):
 @given(st.integers(1, 420), st.integers(1, 420), st.sampled_from(KERNELS))
 def test_any_shape_matches_the_svd_with_the_same_bits_on_any_threads(library, rows, columns, isa):
     library.use_instructions(isa if isa in library.supported else "generic")
+    library.use_int16_above(80)
     x, results = normal((rows, columns)), []
     for threads in (1, 3):
         library.use_threads(threads)

@@ -18,6 +18,7 @@ def test_each_instruction_set_and_blas_matches_the_references(library, instructi
     if instructions not in library.supported:
         pytest.skip(f"this processor lacks {instructions}")
     library.use_instructions(instructions)
+    library.use_int16_above(80)
     library.use_panels(products == "panels")
     if products != "panels":
         library.use_blas(products)

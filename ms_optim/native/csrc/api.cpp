@@ -77,6 +77,10 @@ MSO_EXPORT int mso_use_caches(int level1, int level2) {
   return guarded([&] { caches = {level1, level2}; });
 }
 
+MSO_EXPORT int mso_use_int16_above(int side) {
+  return guarded([&] { use_int16_above(side); });
+}
+
 MSO_EXPORT int mso_use_threads(int count) {
   return guarded([&] { set_thread_count(count); });
 }

@@ -22,13 +22,15 @@ struct Choice {
   Size floats;  // of workspace
 };
 
+Size longest_float32_side = 96;
+
 // AVX-512 without VNNI takes two instructions for twice float32's products, on the same two ports.
 // A small matrix does not repay its quantising.
 bool int16_gains(Shape shape, bool rational) {
   const Isa isa = current_isa();
   if (isa == Isa::kGeneric || isa == Isa::kAvx512) return false;
   if (rational && (shape.size() <= 128 * 128 || shape.longer() > kLongestSum)) return false;
-  return shape.shorter() > (isa > Isa::kAvx512 ? 96 : 80);
+  return shape.shorter() > longest_float32_side;
 }
 
 // A thin matrix would be mostly padding in our own kernels, so it goes to the BLAS.
@@ -106,6 +108,8 @@ float* map_rationally(float* x, Shape shape, float scale, const Iteration& itera
 }
 
 }  // namespace
+
+void use_int16_above(Size side) { longest_float32_side = side; }
 
 bool uses_int16(Shape shape, const Iteration& iteration) {
   return choose(shape, iteration).path == Path::kInt16 &&

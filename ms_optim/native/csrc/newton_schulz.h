@@ -18,6 +18,9 @@ struct Iteration {
   std::optional<Rational> rational;  // in place of any steps
 };
 
+// A matrix whose shorter side is at most this runs in float32.
+void use_int16_above(Size side);
+
 // Whether any product for this shape is in int16.
 bool uses_int16(Shape shape, const Iteration& iteration);
 
