@@ -8,7 +8,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from .. import checks
+from .. import aclnn, checks
 from ..engine import arguments
 from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
 from ..engine.rule import MatrixRule, Tensors, takes_scale_in_rate
@@ -106,7 +106,7 @@ class NorMuonRule(MuonRule):
     stackable = True
 
     def normalize_rows(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        squares = ops.ReduceMean(True)(x * x, 2)
+        squares = aclnn.reduce_mean(x * x, (2,), True)
         v = state + (1 - self.neuron_beta) * (squares - state)
         factors = divide(ops.ones_like(v), ops.sqrt(v))
         restore = ops.sqrt(divide(total(squares), total(squares * factors * factors)))
