@@ -92,7 +92,7 @@ def measure(shapes: Sequence[Shape], names: Sequence[str], rounds: int) -> dict[
 
 
 def errors(shape: Shape, names: Sequence[str]) -> dict[str, dict[str, float]]:
-    """Each Muon's relative error against the SVD, for three kinds of gradient."""
+    """Each Muon's relative error against the SVD, for five kinds of gradient."""
     random, rank = np.random.default_rng(1), min(shape)
     left, right = (np.linalg.qr(random.standard_normal((size, rank)))[0] for size in shape)
     order = np.arange(1.0, rank + 1)
@@ -100,6 +100,8 @@ def errors(shape: Shape, names: Sequence[str]) -> dict[str, dict[str, float]]:
         "gaussian": random.standard_normal(shape),
         "power law": (left / order) @ right.T,
         "rank 4": (left * (order <= 4)) @ right.T,
+        "repeated rows": np.tile(random.standard_normal(shape[1]), (shape[0], 1)),
+        "equal entries": np.ones(shape),
     }
     found: dict[str, dict[str, float]] = {}
     for kind, grad in kinds.items():
