@@ -5,8 +5,19 @@ import hashlib
 import json
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from ms_optim import files
+
+# What a run did before the command had the flag.
+_IMPLIED = {"method": "newton_schulz"}
+
+
+def saved_settings(folder: Path) -> dict[str, Any] | None:
+    """The flags of the run that `folder` holds, if it holds one."""
+    if not (folder / "checkpoints/latest").exists():
+        return None
+    return _IMPLIED | json.loads(files.read_text(folder / "settings.json", "the file", 1 << 20))
 
 
 def check_same_run(
@@ -19,15 +30,13 @@ def check_same_run(
     """
     settings = {key: value for key, value in vars(args).items() if key not in free}
     settings["text"] = hashlib.sha256(text.encode()).hexdigest()[:12]
-    path = folder / "settings.json"
-    if (folder / "checkpoints/latest").exists():
+    if saved := saved_settings(folder):
         if not args.resume:
             raise ValueError(
                 f"{str(folder)!r} holds a run; add --resume, or use another --work_dir"
             )
-        saved = json.loads(files.read_text(path, "the file", 1 << 20))
         for key, value in settings.items():
             if saved.get(key, value) != value:
                 raise ValueError(f"--{key} was {saved[key]} in the run to resume, and is {value}")
     folder.mkdir(parents=True, exist_ok=True)
-    files.write_text(path, json.dumps(settings))
+    files.write_text(folder / "settings.json", json.dumps(settings))

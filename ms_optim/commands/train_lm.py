@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ms_optim import checks, plots
-from ms_optim.accuracy.reference import PRECISIONS
+from ms_optim.accuracy.reference import METHODS, PRECISIONS
 from ms_optim.commands import _variants, boolean
-from ms_optim.commands._resume import check_same_run
+from ms_optim.commands._resume import check_same_run, saved_settings
 from ms_optim.lm.config import GPTConfig
 from ms_optim.lm.text import Corpus, read_text
 
@@ -42,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", **switch, help="go on from the checkpoint in --work_dir")
     for name in ("width", "layers", "heads", "context"):
         add(f"--{name}", type=int, default=getattr(GPTConfig, name), help="of the model")
-    add("--precision", choices=PRECISIONS, help="of Newton–Schulz (default: float32 on CPU)")
+    add("--method", choices=METHODS, help="(default: rational on CPU, unless a flag rules it out)")
+    add("--precision", choices=PRECISIONS, help="of the method (default: float32 on CPU)")
     add("--qk_clip", type=float, help="turn QK-clip on at this logit, and plot the largest logit")
     add("--also_unclipped", **switch, help="train once more without the clip, and plot both")
     add("--offload", help="GiB of optimizer state to keep in a file, or 'all'")
@@ -51,9 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reduction_memory", type=float, help="swap so that the peak is this many MiB lower")
     add("--scratch", help="the directory for offload and swap")
     _variants.add_arguments(parser)
+    parser.set_defaults(ns_coefficients=None)  # so that "jordan" too asks for Newton–Schulz
 
 
 def run(args: argparse.Namespace) -> int:
+    may_be_rational = args.optimizer == "muon" and not _needs_newton_schulz(args)
+    if args.ns_coefficients is None:
+        args.ns_coefficients = _variants.DEFAULTS["ns_coefficients"]
     options = _optimizer_options(args)
     for name in ("num_steps", "batch_size", "accumulation_steps", "eval_every"):
         checks.integer(name, getattr(args, name))
@@ -72,6 +77,9 @@ def run(args: argparse.Namespace) -> int:
     from ms_optim.lm.run import Job
 
     ms.set_context(mode=ms.GRAPH_MODE)
+    args.method = args.method or _default_method(args, may_be_rational)
+    if args.optimizer == "muon":
+        options["method"] = args.method
     offload, swap = _memory(args)
     job = Job(
         *(model, args.optimizer, rate, args.num_steps, args.batch_size, args.eval_every),
@@ -90,6 +98,21 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _needs_newton_schulz(args: argparse.Namespace) -> bool:
+    tuned = args.ns_coefficients is not None or args.ns_steps is not None
+    return tuned or args.precision in ("bfloat16", "mindformers")
+
+
+def _default_method(args: argparse.Namespace, may_be_rational: bool) -> str:
+    """A resumed run keeps its own. The rational method's speed is known only on a CPU."""
+    import mindspore as ms
+
+    if args.resume and (saved := saved_settings(Path(args.work_dir).expanduser())):
+        return str(saved["method"])
+    on_cpu = ms.get_context("device_target") == "CPU"
+    return "rational" if may_be_rational and on_cpu else "newton_schulz"
+
+
 def _optimizer_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {
         "weight_decay": checks.number("weight_decay", args.weight_decay),
@@ -98,7 +121,8 @@ def _optimizer_options(args: argparse.Namespace) -> dict[str, Any]:
     if args.also_unclipped and args.qk_clip is None:
         raise ValueError("--also_unclipped needs --qk_clip")
     if args.optimizer == "adamw":
-        for name, default in {**_variants.DEFAULTS, "precision": None, "qk_clip": None}.items():
+        own = dict.fromkeys(("method", "precision", "qk_clip"))
+        for name, default in {**_variants.DEFAULTS, **own}.items():
             if getattr(args, name) != default:
                 raise ValueError(f"--{name} is an option of Muon, but the optimizer is adamw")
         return options

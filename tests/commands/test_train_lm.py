@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from ms_optim.benchmarks.sweep import steps_to_reach, tune
+from ms_optim.benchmarks.sweep import seconds_to_reach, steps_to_reach, tune
+from ms_optim.commands import train_lm
 from ms_optim.lm.run import History
 
 SMALL = ["--width", 16, "--layers", 1, "--heads", 2, "--context", 16, "--num_steps", 30]
@@ -40,6 +41,38 @@ def test_the_loss_falls_and_an_interrupted_run_resumes_exactly(
     assert validation("cut") == pytest.approx(whole, abs=1e-5)
 
 
+class BuiltError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("arguments", "saved", "method"),
+    [
+        ("", None, "rational"),
+        ("--precision int16 --neuron_beta 0.9", None, "rational"),
+        ("--method newton_schulz", None, "newton_schulz"),
+        ("--ns_coefficients jordan", None, "newton_schulz"),
+        ("--ns_steps 4", None, "newton_schulz"),
+        ("--precision bfloat16", None, "newton_schulz"),
+        ("--resume", {"seed": 0}, "newton_schulz"),  # from before there was a --method
+        ("--resume", {"method": "rational"}, "rational"),
+    ],
+)
+def test_only_a_new_run_whose_flags_allow_it_is_rational(
+    command, monkeypatch, arguments, saved, method
+):
+    def stop(job, *_):
+        raise BuiltError(job.options["method"])
+
+    monkeypatch.setattr(train_lm, "_train", stop)
+    if saved:
+        Path("run/checkpoints").mkdir(parents=True)
+        Path("run/checkpoints/latest").touch()
+        Path("run/settings.json").write_text(json.dumps(saved))
+    with pytest.raises(BuiltError, match=method):
+        command("train-lm", "--work_dir", "run", *arguments.split())
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -47,6 +80,8 @@ def test_the_loss_falls_and_an_interrupted_run_resumes_exactly(
         ("--plot absent/plot.png", "no directory"),
         ("--learning_rate nan", "learning_rate"),
         ("--optimizer adamw --neuron_beta 0.9", "option of Muon"),
+        ("--optimizer adamw --method rational", "option of Muon"),
+        ("--method rational --ns_steps 4", "ns_steps=4"),
         ("--resume", "needs the --work_dir"),
         ("--offload -1", "offload budget"),
     ],
@@ -65,6 +100,7 @@ def test_the_sweep_spends_its_budget_and_brackets_the_best_rate(optimum):
     assert abs(math.log2(best / optimum)) <= 0.5
 
 
-def test_steps_to_a_loss_are_interpolated():
+def test_steps_and_seconds_to_a_loss_are_interpolated():
     curve = [(0, 0, 5.0), (10, 1, 3.0), (20, 2, 2.0)]
     assert (steps_to_reach(curve, 2.25), steps_to_reach(curve, 1.9)) == (17.5, None)
+    assert seconds_to_reach(curve, 2.25) == 1.75
