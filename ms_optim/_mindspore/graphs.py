@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import mindspore as ms
-from mindspore import nn
+from mindspore import Tensor, nn
 
 from . import lookup
 from .dicts import differentiable_dicts
@@ -27,8 +27,17 @@ class Graph(nn.Cell):
 
     def __call__(self, *inputs: Any) -> Any:
         if self.in_any_mode and in_pynative() and os.getenv("MS_JIT") != "0":
-            return self.compile_and_run(*inputs)
+            return self.compile_and_run(*self._without_views(inputs))
         return super().__call__(*inputs)
+
+    def _without_views(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        """A graph's branch misreads a view, such as the gradient of a `mint.nn.Linear`."""
+        if "held" not in vars(self):
+            self.__dict__["held"] = list(self.get_parameters())
+        for param in self.held:
+            if not param.is_contiguous():
+                param.set_data(param.contiguous())
+        return list(map(_in_own_memory, inputs))
 
     def compile(self, *inputs: Any) -> None:
         with differentiable_dicts(), ExitStack() as compiling:
@@ -53,6 +62,7 @@ class Graph(nn.Cell):
         That can be gigabytes, and MindSpore keeps a Cell that it has compiled for good.
         """
         vars(self).get("handed_over", {}).clear()
+        vars(self).pop("held", None)
         for name in list(self._cells):
             delattr(self, name)
         self._free()
@@ -74,6 +84,13 @@ class Graph(nn.Cell):
             # Given the Cell too, it would have others that take the same inputs compiled again.
             executor.del_net_res(None, self.compile_cache)
             self.compile_cache.clear()
+
+
+def _in_own_memory(x: Tensor) -> Tensor:
+    if x.is_contiguous() and x.untyped_storage().size() <= x.nbytes:
+        return x
+    # `contiguous` would keep the first rows of a larger tensor, and a CPU has no `clone`.
+    return (x.astype(ms.float32) * 1).astype(x.dtype)
 
 
 def in_pynative() -> bool:

@@ -5,7 +5,7 @@ import gc
 import mindspore as ms
 import numpy as np
 import pytest
-from mindspore import Parameter, ParameterTuple, Tensor, nn
+from mindspore import Parameter, ParameterTuple, Tensor, mint, nn
 
 from ms_optim import AdamW, Lion, Muon, TrainStep
 from ms_optim.optimizers.lion import LionRule
@@ -105,6 +105,29 @@ def test_a_step_compiles_all_but_the_network_once(options, compiles):
         np.testing.assert_allclose(array(weight), values, rtol=1e-5)
     assert net.seen[: len(sizes)] == sizes
     assert sorted(compiles) == ["Accumulate", "Apply"]
+
+
+@pytest.mark.parametrize("weight_key", [None, "n"])
+def test_gradients_and_weights_may_be_views(weight_key, compiles):
+    class Joined(nn.Cell):
+        """Its gradients are x turned over, and its first and last rows."""
+
+        def __init__(self):
+            super().__init__()
+            self.turned, self.top, self.bottom = parameters({"a": (3, 4), "b": (1, 3), "c": (3, 3)})
+
+        def construct(self, x):
+            both = mint.transpose(self.turned, 0, 1) + mint.cat((self.top, self.bottom))
+            return {"loss": (both * x).sum(), "n": 2}
+
+    net = Joined()
+    step = TrainStep(net, nn.SGD(net.trainable_params(), 1.0), weight_key=weight_key)
+    for seed in range(3):
+        net.bottom.set_data(mint.transpose(Tensor(normal((3, 3), seed)), 0, 1))
+        x, before = normal((4, 3), seed), [array(weight) for weight in net.trainable_params()]
+        step(x)
+        for weight, start, grad in zip(net.trainable_params(), before, (x.T, x[:1], x[1:])):
+            np.testing.assert_allclose(start - array(weight), grad, atol=1e-6)
 
 
 def test_a_schedule_in_plain_python_is_asked_at_every_step(compiles):
