@@ -9,7 +9,7 @@ import mindspore as ms
 from mindspore import Tensor, mint, nn, ops
 
 from .._mindspore.casts import Casts, is_jitted
-from .float32 import asks_for_float32, reads_fine_constants
+from .float32 import asks_for_float32, has_weights, reads_fine_constants
 
 NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
@@ -112,7 +112,7 @@ class _Plan:
         if not reads_fine_constants(cell, self.half.bits):
             return self.half.flag  # a graph leaves its casts alone
         # Without a flag its own casts decide, but then float32 weights could meet half inputs.
-        return "fp32" if cell.trainable_params() else None
+        return "fp32" if has_weights(cell) else None
 
 
 def has_bfloat16_products() -> bool:

@@ -1,5 +1,7 @@
 """Under `amp`, what a model computes in float32 on purpose stays so."""
 
+import sys
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ POSITIONS = np.arange(4096, dtype=np.int32)
 FREQUENCIES = (1e4 ** -(np.arange(8) / 8)).astype(np.float32)
 COSINES = np.cos(np.outer(POSITIONS, FREQUENCIES.astype(np.float64)))
 X = normal((4096, 8))
+HELPERS = sys.modules[__name__]
 
 
 class Rotary(nn.Cell):
@@ -157,3 +160,52 @@ def test_only_the_code_that_runs_in_a_call_counts():
             return x * self.table + float("inf")
 
     assert not any(map(asks_for_float32, [Plain(), nn.Dense(2, 2), Network()]))
+
+
+def test_code_counts_also_through_super_and_through_a_module():
+    class Scaled(Rotary):
+        def construct(self, positions):
+            return 2 * super().construct(positions)
+
+    class Overriding(Rotary):
+        def construct(self, positions):
+            return positions
+
+    class Importing(Rotary):
+        def construct(self, positions):
+            return HELPERS.outer_product(positions, self.frequencies)
+
+    found = [asks_for_float32(kind()) for kind in (Scaled, Overriding, Importing)]
+    assert found == [True, False, True]
+
+
+class Projection(nn.Cell):
+    def __init__(self, matrix):
+        super().__init__()
+        self.matrix = matrix
+
+    def construct(self, x):
+        scores = ops.MatMul()(x, self.matrix)
+        return ops.softmax(scores.astype(ms.float32)).astype(scores.dtype)
+
+
+class Frozen(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.weight = Parameter(normal((8, 8)), "weight")
+        self.base = Projection(Parameter(normal((8, 8)), "matrix", requires_grad=False))
+        self.fixed, self.inline = Projection(Tensor(normal((8, 8)))), Inline()
+        for weight in self.inline.trainable_params():
+            weight.requires_grad = False
+
+    def construct(self, x, positions):
+        return self.base(x), self.fixed(x), self.inline(x, positions)[0]
+
+
+def test_frozen_weights_and_constant_matrices_meet_half_inputs_in_one_type():
+    network = Frozen()
+    step = TrainStep(network, nn.SGD(network.trainable_params()), amp="float16")
+    *shares, cosines = (output.asnumpy() for output in step.forward(X, POSITIONS))
+    powers = np.exp(X @ normal((8, 8)))
+    np.testing.assert_allclose(shares, [powers / powers.sum(1, keepdims=True)] * 2, atol=1e-2)
+    np.testing.assert_allclose(cosines, COSINES, atol=3.5e-4, rtol=0)
