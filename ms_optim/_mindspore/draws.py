@@ -13,16 +13,21 @@ from functools import cache
 from typing import Any
 
 import mindspore as ms
-from mindspore import nn
+from mindspore import nn, ops
 from mindspore.ops import Primitive
 
 from . import lookup
+from .cell_code import reads
 from .scopes import RECOMPUTE
 
 _KEPT = "recompute"  # the attribute, which is then False
 _RANDOM = re.compile(
     r"(?!.*Grad)(Gamma$|Fractional(Max|Avg)Pool$|NonDeterministic|SampleDistorted"
     r"|.*(Dropout(?!DoMask)|Rand|Uniform|Normal(?!iz)|Bernoulli|Multinomial|Poisson$|Laplace))"
+)
+_RANDOM_FUNCTION = re.compile(
+    r"dropout(\dd)?|rand(n|int)?(_like)?|randperm|bernoulli|uniform|(standard_)?normal"
+    r"|multinomial|gumbel_softmax|shuffle"
 )
 
 
@@ -31,11 +36,14 @@ def warn_of_eager_draws(network: nn.Cell) -> None:
     if ms.get_context("mode") == ms.GRAPH_MODE:
         return
     for name, cell in network.cells_and_names():
-        draws = any(getattr(operator, "keep_prob", 0) != 1 for operator in _held_draws(cell))
-        if draws and (cell.get_scope() or "").startswith(RECOMPUTE):
+        if not (cell.get_scope() or "").startswith(RECOMPUTE):
+            continue
+        held = any(getattr(operator, "keep_prob", 0) != 1 for operator in _held_draws(cell))
+        if held or (called := _called_draws(cell)):
+            unless = "" if held else f", unless its ops.{called[0]} has no effect"
             warnings.warn(
                 f"{name or 'the network'} draws other numbers when PyNative recomputes it, so the "
-                "gradients are wrong; use GRAPH_MODE, or do not recompute it",
+                f"gradients are wrong{unless}; use GRAPH_MODE, or do not recompute it",
                 stacklevel=3,
             )
             return
@@ -85,6 +93,13 @@ def repeated_draws(graph: Any) -> list[str]:
 def _held_draws(cell: nn.Cell) -> list[Primitive]:
     held = vars(cell).get("_primitives", {}).values()
     return [operator for operator in held if operator and _RANDOM.match(operator.name)]
+
+
+def _called_draws(cell: nn.Cell) -> list[str]:
+    named = ((name.lstrip("."), value) for name, value in reads(cell) if value is not None)
+    return sorted(
+        n for n, value in named if _RANDOM_FUNCTION.fullmatch(n) and value is vars(ops).get(n)
+    )
 
 
 def _is_seeded(operator: Primitive) -> bool:

@@ -67,6 +67,10 @@ def permutation(x):
     return x * ops.randperm(16, seed=-1)
 
 
+def not_random(x):
+    return ops.relu(x)
+
+
 def loose(x):
     return x * LOOSE(x.shape)
 
@@ -142,6 +146,16 @@ def test_pynative_cannot_keep_the_draws_of_a_users_block_and_says_so():
     network.blocks[0].recompute()
     network.blocks[2].recompute()
     with pytest.warns(UserWarning, match="blocks.2.draw draws other numbers.*GRAPH_MODE"):
+        TrainStep(network, nn.SGD(network.trainable_params()))
+
+
+@pytest.mark.parametrize("function", [dropout, rand, randn, bernoulli])
+def test_pynative_says_so_of_a_random_function_too(function):
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    network = Network([Function(function), Function(not_random), Function(function)])
+    network.blocks[1].recompute()
+    network.blocks[2].recompute()
+    with pytest.warns(UserWarning, match=rf"blocks.2.draw draws .* ops\.{function.__name__} "):
         TrainStep(network, nn.SGD(network.trainable_params()))
 
 
