@@ -171,7 +171,8 @@ class Loader(Batcher):
 
     def _match_other_ranks(self) -> None:
         if not self._piped:
-            with self._generators.replaying({}):
+            # With the same draws on all ranks, augmentation does not look like another item.
+            with self._generators.replaying(together(self._generators.get, "its data")[0]):
                 self._first = checksum(self.dataset[0])
         sizes, lengths = zip(*together(lambda: (self._size, self.length), "counting its data"))
         if self.even:

@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -116,9 +117,12 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
         return [(name, getattr(value, name, None)) for name in _PIPELINE_PARTS]
     if isinstance(value, MethodType):
         return [("self", value.__self__)]
+    if isinstance(value, partial):
+        return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
     parts: dict[str, Any] = {}
     if isinstance(value, FunctionType):
         module = value.__globals__
+        parts.update(defaults=value.__defaults__, kwdefaults=value.__kwdefaults__)
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
             with suppress(ValueError):  # not assigned yet
                 parts[name] = cell.cell_contents

@@ -24,7 +24,7 @@ from ms_optim import (
 from ms_optim.parallel.agreement import together
 from ms_optim.training import checkpoint
 from tests.support import array
-from tests.trainer.test_resume import Counting, Echo, Seen, echoing, numbers
+from tests.trainer.test_resume import Counting, Drawing, Echo, Seen, echoing, numbers
 from tests.trainer.test_trainer import items, trainer_of
 from tests.training.nets import Linear, grads
 
@@ -53,6 +53,15 @@ def ranks_that_are_seeded_apart_deal_out_one_order():
     for number, data in enumerate([own, lambda: iter(own)]):
         with pytest.warns(UserWarning, match="begins with another item on each rank"):
             echoing(f"apart{number}", data, max_epochs=1).fit()
+
+
+def augmentation_is_not_taken_for_other_data():
+    np.random.seed(get_rank())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        trainer = echoing("augmented", Drawing(np.random.random))
+        first = next(trainer.train_dataloader.in_step(0))
+    assert first.ravel() == pytest.approx(np.random.RandomState(get_rank()).random(3)[1:])
 
 
 def validation_scores_the_saved_model():
@@ -202,6 +211,7 @@ if __name__ == "__main__":
         os.makedirs(name, exist_ok=True)
         os.chdir(name)
         ranks_that_are_seeded_apart_deal_out_one_order()
+        augmentation_is_not_taken_for_other_data()
         validation_scores_the_saved_model()
         uneven_data_ends_together()
         a_bad_micro_batch_on_one_rank_raises_on_all()

@@ -4,6 +4,7 @@ import json
 import random
 import warnings
 import zlib
+from functools import partial
 from types import SimpleNamespace
 
 import mindspore as ms
@@ -141,6 +142,8 @@ GENERATORS = {
     "Philox": in_a_list_of_transforms(lambda: np.random.Generator(np.random.Philox(0))),
     "RandomState": in_a_list_of_transforms(lambda: np.random.RandomState(0)),
     "Random": in_a_list_of_transforms(lambda: random.Random(0)),
+    "partial": lambda: partial(np.random.Generator.random, np.random.default_rng(0)),
+    "default": lambda: lambda rng=np.random.default_rng(0): rng.random(),  # noqa: B008
     "top level": from_the_top_of_the_script,
     "MindSpore's": from_mindspore,
     "PyTorch's": with_torch(lambda torch: torch.manual_seed(0) and None),
