@@ -369,7 +369,7 @@ class Trainer:
             meet("a validation batch")
         with in_collectives() if sharded else nullcontext():
             outputs = self.step.forward_float32(*positional, **named)
-        weight = self.step.weight_of(outputs)
+        weight = self.step.weight_of(outputs, positional, named)
         weight = size_of(batch) if weight is None else weight
         means.add(outputs, self.step.objective.loss_of(outputs), weight)
         self.val_outputs = _as_dict(outputs)

@@ -5,20 +5,30 @@ from typing import Any
 import mindspore as ms
 from mindspore import ParameterTuple, Tensor, nn, ops
 
+from .. import aclnn
+
+_SHIFT = "[:, 1:]"  # after an input's name: a causal model predicts no first token
+
 
 class Objective(nn.Cell):
     """`objective(*inputs)` gives the float32 loss and whatever the network returned.
 
     The first input is a tuple that names the last few others, which are passed as keywords:
     MindSpore cannot pass keywords through a gradient.
+
+    Attributes:
+        counted: The name of the input that is counted if `weight_key` names no output.
     """
 
     def __init__(self, network: nn.Cell, loss_keys: Any, weight_key: Any = None) -> None:
         super().__init__(auto_prefix=False)
         if weight_key is not None and not _is_key(weight_key):
-            raise TypeError(f"weight_key must be an output's name or index, but got {weight_key!r}")
+            raise TypeError(f"weight_key must be a name or an index, but got {weight_key!r}")
         self.network = network
         self.loss_keys, self.weight_key = _listed(loss_keys), weight_key
+        name = weight_key if isinstance(weight_key, str) else ""
+        self.counted = name.removesuffix(_SHIFT)
+        self._shifted, self._is_mask = self.counted != name, "mask" in name
 
     def construct(self, names: tuple[str, ...], *inputs: Any) -> tuple[Tensor, Any]:
         outputs = call(self.network, names, inputs)
@@ -38,18 +48,32 @@ class Objective(nn.Cell):
             loss = loss + _as_loss(outputs[key])
         return loss
 
-    def weight_of(self, outputs: Any) -> Tensor:
-        """Graph code: the output that `weight_key` names, as a float32 scalar."""
+    def weight_of(self, outputs: Any, counted: Any = None) -> Tensor:
+        """Graph code: the output that `weight_key` names, or else the count of that input."""
         present: tuple[Any, ...] = ()
         if isinstance(outputs, dict):
             present = tuple(outputs.keys())
         elif isinstance(outputs, (tuple, list)):
             present = tuple(range(len(outputs)))
-        weight = outputs[_check_weight_key(self.weight_key, present)]
+        if _is_output(self.weight_key, present, counted is not None):
+            weight = outputs[self.weight_key]
+        else:
+            weight = self.count(counted)
         if not isinstance(weight, Tensor):
             return ops.scalar_to_tensor(weight, ms.float32)
         _check_one_number(self.weight_key, weight.shape)
         return weight.astype(ms.float32).reshape(())
+
+    def count(self, value: Any) -> Any:
+        """Graph code: one number itself, a mask's sum, or the labels that are not negative."""
+        if not isinstance(value, Tensor) or value.ndim == 0:
+            return value
+        _check_countable(self.weight_key, value.dtype, value.ndim, self._is_mask, self._shifted)
+        if self._shifted:
+            value = value[:, 1:]
+        if not self._is_mask and value.dtype != ms.bool_:
+            value = value >= 0
+        return aclnn.reduce_sum(value.astype(ms.float32))
 
 
 class Gradients(nn.Cell):
@@ -128,11 +152,24 @@ def _check_single(wanted: tuple[Any, ...] | None) -> bool:
 
 
 @ops.constexpr
-def _check_weight_key(key: Any, present: Any) -> Any:
-    if key not in present:
+def _is_output(key: Any, present: Any, is_input: bool) -> bool:
+    if key not in present and not is_input:
         found = f"its outputs are {list(present)}" if present else "it returns the loss alone"
-        raise ValueError(f"the network has no output {key!r}, which weight_key names: {found}")
-    return key
+        raise ValueError(
+            f"the network has no output {key!r}, which weight_key names: {found}; nor has the "
+            "batch such an input"
+        )
+    return key in present
+
+
+@ops.constexpr
+def _check_countable(key: str, dtype: Any, ndim: int, is_mask: bool, shifted: bool) -> bool:
+    if ("float" in str(dtype).lower() and not is_mask) or (shifted and ndim < 2):
+        raise ValueError(
+            f"weight_key={key!r} counts integer labels or a mask, but that input is "
+            f"{str(dtype).lower()} with {ndim} dimension(s)"
+        )
+    return True
 
 
 @ops.constexpr(check=False)

@@ -63,7 +63,11 @@ class Accumulate(Graph):
 
 
 class Backward(Graph):
-    """One micro-batch: its loss, its weight, its outputs, and the gradients that no sum took."""
+    """One micro-batch: its loss, its weight, its outputs, and the gradients that no sum took.
+
+    Args:
+        counted: The place among the inputs of the one that `weight_key` names, or None.
+    """
 
     def __init__(
         self,
@@ -72,17 +76,19 @@ class Backward(Graph):
         buffers: Buffers,
         accumulate: Accumulate,
         names: Names,
+        counted: int | None,
     ) -> None:
         super().__init__(auto_prefix=False)
         self.micro_batch, self.objective, self.names = micro_batch, objective, names
         self.running, self.accumulate = buffers, accumulate
-        self.sums = accumulate.accumulator.active
+        self.sums, self.counted = accumulate.accumulator.active, counted
 
     def construct(self, first: Tensor, *inputs: Any) -> tuple[Any, ...]:
         self.running.keep_if(first)
         loss, outputs, grads = self.micro_batch(self.names, inputs)
         if self.objective.weight_key is not None:
-            weight = self.objective.weight_of(outputs)
+            counted = None if self.counted is None else inputs[self.counted]
+            weight = self.objective.weight_of(outputs, counted)
             return (self.accumulate(loss, weight, *grads), weight) + pack(outputs)
         if self.sums:
             return (self.accumulate(loss, loss, *grads), False) + pack(outputs)

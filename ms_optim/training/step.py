@@ -1,7 +1,7 @@
 """One training step, from a micro-batch to updated weights."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,8 @@ class TrainStep:
         loss_keys: The keys or indices of the outputs whose sum is the loss. By default "loss" of
             a dict, and the first of a tuple.
         weight_key: The key or index of an output, such as the count of tokens that the loss is
-            the mean of, by which micro-batches and ranks are weighted.
+            the mean of, by which micro-batches and ranks are weighted. Or the name of an input to
+            count: "labels", "labels[:, 1:]" for a causal model, or a mask.
         schedule: A rate schedule for an optimizer that was built with a constant rate.
         schedule_by: Whether `schedule` counts each "update", or the "epoch" of `set_epoch`.
         log_every: Log to the logger "ms_optim", at level INFO, once in this many updates.
@@ -209,11 +210,17 @@ class TrainStep:
         with model_state.as_on_first_replica(self.network, self._adapter):
             yield
 
-    def weight_of(self, outputs: Any) -> float | None:
-        """The output that `weight_key` names, or None without one."""
+    def weight_of(
+        self, outputs: Any, batch: Sequence[Any] = (), named: Mapping[str, Any] | None = None
+    ) -> float | None:
+        """What `weight_key` names, or None without one. To count an input, give the batch too."""
         if self.objective.weight_key is None:
             return None
-        return self._checked_weight(self.objective.weight_of(outputs))
+        counted = None
+        if batch or named:
+            inputs = self._inputs.bind(tuple(batch), dict(named or {}))
+            counted = dict(zip(inputs.labels, inputs.values)).get(self.objective.counted)
+        return self._checked_weight(self.objective.weight_of(outputs, counted))
 
     def save_checkpoint(
         self,
@@ -365,7 +372,9 @@ class TrainStep:
             weighted = self.objective.weight_key is not None
             accumulate = self._graphs.get(graphs.Accumulate, self._accumulator, weighted)
             parts = self._micro_batch, self.objective, self._buffers, accumulate
-            graph = self._graphs.get(graphs.Backward, *parts, batch.names)
+            name = self.objective.counted
+            counted = batch.labels.index(name) if name in batch.labels else None
+            graph = self._graphs.get(graphs.Backward, *parts, batch.names, counted)
             first = self._is_first[self.pending == 0]
             inside = _with_other_ranks(collectives=self._sharded)
             results = self._inputs.run(graph, batch, first, inside=inside)

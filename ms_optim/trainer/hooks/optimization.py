@@ -19,7 +19,8 @@ class OptimizerHook(Hook):
         cumulative_iters: The iterations whose mean gradient makes one update.
         grad_clip: A dict with `max_norm`, and optionally `norm_type`.
         loss_keys: The outputs whose sum is the loss: by default "loss", or a tuple's first.
-        weight_key: The output, such as a count of tokens, that weights iterations and ranks.
+        weight_key: The output, such as a count of tokens, that weights iterations and ranks;
+            or the input to count, as for a `TrainStep`.
     """
 
     PRIORITY = 40
