@@ -80,6 +80,7 @@ class Optimizer(GroupedOptimizer):
         decay_norms_and_biases: bool = True,
         loss_scale: float = 1.0,
     ) -> None:
+        self.__dict__["_first_tuple"] = None  # only so that the property is listed, and first
         routes = route_network(params) if isinstance(params, nn.Cell) else {}
         listed = params.trainable_params() if isinstance(params, nn.Cell) else params
         super().__init__(listed, learning_rate, weight_decay, self._group_keys)
@@ -119,6 +120,10 @@ class Optimizer(GroupedOptimizer):
         self.broadcasts = plan_broadcasts(self.entries, self._state, self.bucket_size)
         self._make_settings(lr_scales)
         self._settings_changed()
+
+    @property
+    def _first_tuple(self) -> ParameterTuple:
+        return tuple.__new__(_NotForSlicing)  # its constructor, or a Cell, would make a plain one
 
     def _default_rules(self) -> tuple[Rule, ...]:
         return (self.rule,)
@@ -264,6 +269,19 @@ class Optimizer(GroupedOptimizer):
     def summary(self) -> str:
         """A table of what each parameter gets, what runs it, and why."""
         return summarize(self.entries, self.settings, self.update.runs_on, self.owners)
+
+
+class _NotForSlicing(ParameterTuple):
+    """mindone's ZeRO cuts up every ParameterTuple of an optimizer, and comes to this one first.
+
+    The plan is for whole weights, and several of the real tuples hold the same Parameters.
+    """
+
+    def __getitem__(self, index: Any) -> Any:
+        raise ValueError(
+            "an optimizer of ms_optim cannot be sliced from outside, as by mindone's ZeRO; use "
+            "zero_stage=0, and build the optimizer with shard_state=True to divide its state"
+        )
 
 
 class _FromPyNative(Graph):
