@@ -10,7 +10,7 @@ from typing import Any
 from ms_optim import files
 
 # What a run did before the command had the flag.
-_IMPLIED = {"method": "newton_schulz"}
+_IMPLIED = {"method": "newton_schulz", "lora": None, "dropout": 0.0}
 
 
 def saved_settings(folder: Path) -> dict[str, Any] | None:

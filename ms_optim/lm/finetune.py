@@ -10,6 +10,7 @@ from mindspore import Tensor, nn
 
 from ms_optim import files
 from ms_optim.lm.gpt2 import GPT2
+from ms_optim.lm.lora import LoRA, write_adapter
 from ms_optim.lm.passages import Passage, collate
 from ms_optim.lm.pretrained import WEIGHTS, Pretrained
 from ms_optim.model import Fused, ModelLayout
@@ -25,7 +26,7 @@ from ms_optim.trainer import (
     OptimizerHook,
     Trainer,
 )
-from ms_optim.training.checkpoint import export_weights
+from ms_optim.training.checkpoint import export_weights, load_weights
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,18 @@ class Job:
     accumulation_steps: int
     eval_every: int
     seed: int
-    amp: str | None
-    average: float | None
-    layer_stats: bool
+    amp: str | None = None
+    average: float | None = None
+    layer_stats: bool = False
+    dropout: float = 0.0
+    lora: int | None = None
+    lora_alpha: float | None = None
+
+    @property
+    def adapter(self) -> LoRA | None:
+        if self.lora is None:
+            return None
+        return LoRA(self.lora, self.lora_alpha or 2 * self.lora, self.seed)
 
 
 class Curves(Hook):
@@ -76,7 +86,8 @@ def build_optimizer(gpt2: GPT2, job: Job) -> nn.Optimizer:
     options: dict[str, Any] = {"weight_decay": job.weight_decay, "decay_norms_and_biases": False}
     if job.optimizer == "adamw":
         return AdamW(gpt2, rate, betas=(0.9, 0.95), **options)
-    layout = ModelLayout(gpt2, fused={"*.c_attn.weight": Fused((1, 1, 1), by="columns")})
+    fused = {"*.c_attn.weight": Fused((1, 1, 1), by="columns")}
+    layout = None if job.lora else ModelLayout(gpt2, fused=fused)
     return Muon(
         gpt2, rate, adamw_betas=(0.9, 0.95), model=layout, qk_clip_threshold=None, **options
     )
@@ -89,13 +100,13 @@ def build_trainer(
     validation: Sequence[Passage],
     work_dir: Path,
 ) -> tuple[Trainer, Curves]:
-    gpt2, curves = GPT2(pretrained.config, pretrained.weights), Curves()
+    gpt2, curves = GPT2(pretrained.config, pretrained.weights, job.dropout, job.adapter), Curves()
     interval = job.eval_every * job.accumulation_steps
     hooks: list[Hook] = [
         curves,
         OptimizerHook(job.accumulation_steps, {"max_norm": 1.0}, weight_key="tokens"),
         EvaluationHook(interval, by_epoch=False),
-        CheckpointHook(interval, by_epoch=False, keep_last=1),
+        CheckpointHook(interval, by_epoch=False, keep_last=1, exclude_frozen_parameters=True),
     ]
     if job.amp:
         hooks.append(MixedPrecisionHook(dtype=job.amp))
@@ -121,8 +132,14 @@ def build_trainer(
     return trainer, curves
 
 
-def export(trainer: Trainer, pretrained: Pretrained, folder: Path, average: bool) -> None:
-    """Write the latest checkpoint as a folder that Hugging Face's `from_pretrained` loads."""
+def export(trainer: Trainer, job: Job, pretrained: Pretrained, folder: Path) -> None:
+    """Write the latest checkpoint as a folder for `from_pretrained`, of transformers or of peft."""
+    average = job.average is not None
+    if job.adapter is not None:
+        weights = load_weights(trainer.checkpoint_dir, average=average, trainable_only=True)
+        base = str(pretrained.folder.resolve()) if pretrained.folder else pretrained.name
+        write_adapter(folder, weights, job.adapter, base)
+        return
     export_weights(trainer.checkpoint_dir, folder / WEIGHTS, average=average)
     for name, source in pretrained.companions.items():
         with files.replacing(folder / name) as file:

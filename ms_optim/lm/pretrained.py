@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from ms_optim import checks, files
 
-WEIGHTS = "model.safetensors"
+WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
 _OPTIONAL = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
 # What a config.json may switch away from GPT-2 as it was published.
 _FIXED = {
@@ -76,6 +77,15 @@ class Pretrained:
         self.companions.update({file: path for file in _OPTIONAL if (path := self._find(file))})
         self.weights = Weights(self._needed(WEIGHTS), self.config)
 
+    def checked_context(self, context: int | None) -> int:
+        """The flag `--context`, which by default is 128 if that fits."""
+        limit = self.config.n_positions
+        if context is None:
+            return min(128, limit)
+        if context > limit:
+            raise ValueError(f"--context is {context}, but the model has {limit} positions")
+        return checks.integer("context", context, minimum=2)
+
     def _needed(self, file: str) -> Path:
         if (path := self._find(file)) is None:
             raise FileNotFoundError(f"the model {self.name!r} has no {file}")
@@ -126,7 +136,7 @@ class Weights(Mapping[str, np.ndarray]):
         # The first GPT-2 files were saved without the prefix.
         stored = {f"transformer.{k.removeprefix('transformer.')}": k for k in self._file.keys()}  # noqa: SIM118
         other = f"{str(path)!r} holds other weights than the GPT-2 of its config.json"
-        self._keys = {}
+        self._path, self._keys = path, {}
         for name, shape in config.shapes():
             if name not in stored:
                 raise ValueError(f"{other}: it has no {name}")
@@ -134,7 +144,7 @@ class Weights(Mapping[str, np.ndarray]):
             found = self._file.get_slice(self._keys[name])
             if tuple(found.get_shape()) != shape:
                 raise ValueError(f"{other}: {name} is {tuple(found.get_shape())}, not {shape}")
-            if found.get_dtype() not in ("F32", "F16"):
+            if found.get_dtype() not in ("F32", "F16", "BF16"):
                 raise ValueError(
                     f"{str(path)!r}: {name} is {found.get_dtype()}; save it as float32"
                 )
@@ -144,7 +154,13 @@ class Weights(Mapping[str, np.ndarray]):
             raise ValueError(f"{other}: it also has {extra[0]}")
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._file.get_tensor(self._keys[name]).astype(np.float32, copy=False)
+        key = self._keys[name]
+        if self._file.get_slice(key).get_dtype() != "BF16":
+            return self._file.get_tensor(key).astype(np.float32, copy=False)
+        from ms_optim.training.checkpoint.tensor_file import TensorReader  # this loads MindSpore
+
+        with closing(TensorReader()) as reader:  # the library has no bfloat16 for NumPy
+            return reader.read(self._path, key, np.dtype(np.float32))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._keys)

@@ -9,15 +9,23 @@ import socket
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
 
+import mindspore as ms
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from ms_optim import load_weights
 from ms_optim.commands import main
 from ms_optim.lm import passages
+from ms_optim.lm.gpt2 import GPT2
+from ms_optim.lm.lora import LoRA
 from ms_optim.lm.pretrained import Pretrained
 from ms_optim.lm.text import read_text
+from tests.support import array
 
 tokenizers = pytest.importorskip("tokenizers", reason="needs the finetune extra")
 hub = pytest.importorskip("huggingface_hub", reason="needs the finetune extra")
@@ -58,9 +66,17 @@ def finetune(*flags):
     return main(["finetune-lm", *usual, *flags])
 
 
-def pytorchs_loss(transformers, folder):
+def pytorchs_loss(transformers, folder, adapter=None):
     model, info = transformers.GPT2LMHeadModel.from_pretrained(folder, output_loading_info=True)
     assert not any(info.values())
+    if adapter:  # merged by the paper's formula, so that this needs no peft
+        config = json.loads(Path(adapter, "adapter_config.json").read_text())
+        factors = load_file(Path(adapter, "adapter_model.safetensors"))
+        for name, layer in model.named_modules(prefix="base_model.model"):
+            if name.rpartition(".")[2] in config["target_modules"]:
+                a, b = (factors.pop(f"{name}.lora_{x}.weight") for x in "AB")
+                layer.weight.data += torch.tensor(config["lora_alpha"] / config["r"] * b @ a).T
+        assert not factors
     _, rows = passages.split(passages.passages(TEXT, Pretrained(str(folder)).tokenizer, 48), 32)
     assert len({len(row) for row in rows}) > 5
     batches = [torch.tensor(row).long()[None] for row in rows]
@@ -80,24 +96,90 @@ def test_pytorch_gives_the_same_loss_before_training_and_after(model, transforme
     assert os.path.getsize("finetune_lm/loss.png")
 
 
-def test_a_run_that_is_stopped_resumes_to_the_same_weights(model, monkeypatch, capsys):
+LORA = ("--lora", "2", "--mode", "pynative")
+IN_A_GRAPH = ("--lora", "3", "--lora_alpha", "4.5", "--average", "0.5", "--optimizer", "muon")
+
+
+@pytest.mark.parametrize("flags", [LORA, pytest.param(IN_A_GRAPH, marks=pytest.mark.slow)])
+def test_an_adapter_gives_pytorch_the_same_loss_and_peft_the_same_logits(
+    model, transformers, capsys, flags
+):
+    assert finetune(*flags, "--dropout", "0.05") == 0
+    first, last = map(float, re.search(r"loss (\S+) to (\S+)", capsys.readouterr().out).groups())
+    assert first == pytest.approx(pytorchs_loss(transformers, model), abs=1e-4)
+    adapter = "finetune_lm/adapter"
+    assert last == pytest.approx(pytorchs_loss(transformers, model, adapter), abs=1e-4)
+    assert last < first - 0.05
+    saved = [
+        key for path in Path().glob("*/checkpoints/*/*.safetensors") for key in load_file(path)
+    ]
+    assert {"lora" in key for key in saved if key.startswith("model/")} == {True}
+    if not find_spec("peft"):  # of the adapters extra
+        return
+
+    import peft
+
+    pretrained, rank = Pretrained(str(model)), int(flags[1])
+    ours = GPT2(pretrained.config, pretrained.weights, lora=LoRA(rank, {2: 4, 3: 4.5}[rank]))
+    weights = load_weights("finetune_lm/checkpoints", average=rank == 3, trainable_only=True)
+    for param in ours.trainable_params():
+        param.set_data(ms.Tensor(weights[param.name]))
+    tokens = np.arange(40, dtype=np.int32)[None]
+    logits = array(ours.transformer(ms.Tensor(tokens))) @ array(ours.transformer.wte.weight).T
+    base = transformers.GPT2LMHeadModel.from_pretrained(model)
+    theirs = peft.PeftModel.from_pretrained(base, adapter)(torch.tensor(tokens)).logits
+    np.testing.assert_allclose(logits, theirs[0].detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [((), ("muon", 2e-4)), (("--optimizer", "adamw"), ("adamw", 2e-4)), (LORA, ("adamw", 2e-3))],
+)
+def test_only_an_adapter_has_other_defaults_than_were_released(model, flags, expected):
+    with mock.patch("ms_optim.lm.finetune.build_trainer", side_effect=OSError) as build:
+        main(["finetune-lm", "--model", "tiny", "--text", "text.txt", *flags])
+    job = build.call_args.args[0]
+    assert (job.optimizer, job.learning_rate, job.dropout) == (*expected, 0)
+
+
+def test_dropout_acts_only_in_training(model):
+    ms.set_context(mode=ms.PYNATIVE_MODE)
+    pretrained, batch = Pretrained(str(model)), passages.collate([np.arange(40, dtype=np.int32)])
+
+    def loss(dropout, training):
+        gpt2 = GPT2(pretrained.config, pretrained.weights, dropout).set_train(training)
+        return float(gpt2(*map(ms.Tensor, batch.values()))["loss"])
+
+    assert loss(0.0, True) == loss(0.5, False) != loss(0.5, True)
+
+
+def test_bfloat16_weights_load(model, transformers):
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(model).bfloat16()
+    theirs.save_pretrained(model)
+    expected = {name: weight.detach().float().numpy() for name, weight in theirs.named_parameters()}
+    np.testing.assert_equal(dict(Pretrained(str(model)).weights), expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "file"),
+    [((), "model/model"), pytest.param(LORA, "adapter/adapter_model", marks=pytest.mark.slow)],
+)
+def test_a_run_that_is_stopped_resumes_to_the_same_weights(model, monkeypatch, capsys, flags, file):
     from ms_optim.lm.finetune import Curves
 
     def stop(self, trainer):
         if trainer.iter == 4:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    flags = ("--accumulation_steps", "2")
+    usual, flags = flags, (*flags, "--accumulation_steps", "2")
     assert finetune(*flags, "--work_dir", "whole") == 0
     monkeypatch.setattr(Curves, "before_train_iter", stop, raising=False)
     with pytest.raises(SystemExit):
         finetune(*flags)
-    assert finetune("--resume") == 2
+    assert finetune(*usual, "--resume") == 2
     assert "--accumulation_steps was 2" in capsys.readouterr().err
     assert finetune(*flags, "--resume") == 0
-    whole, resumed = (
-        load_file(f"{run}/model/model.safetensors") for run in ("whole", "finetune_lm")
-    )
+    whole, resumed = (load_file(f"{run}/{file}.safetensors") for run in ("whole", "finetune_lm"))
     np.testing.assert_equal(resumed, whole)
 
 
@@ -140,6 +222,10 @@ def set_config(**values):
         (None, ("--context", "49"), "the model has 48 positions"),
         (None, ("--output", "tiny"), "would replace the model"),
         (None, ("--average", "1"), r"average must be in \[0, 1\)"),
+        (None, ("--lora", "0"), "lora must be at least 1"),
+        (None, ("--lora", "17"), "lora must be at most 16"),
+        (None, ("--lora_alpha", "4"), "needs --lora"),
+        (None, ("--dropout", "1"), "dropout must be in"),
     ],
 )
 def test_bad_input_is_named_before_any_work(model, capsys, change, flags, message):
