@@ -1,7 +1,6 @@
 """Configs of the kinds that ModelScope publishes."""
 
 import os
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -169,11 +168,23 @@ def test_a_schedule_over_40_steps_moves_with_each_update_of_two_epochs(tmp_path)
         (lambda: WithWarmup(WarmupStableDecayLR(0.1, 40), 4), "update"),
         (lambda: WarmupCosineLR(0.1, 10, warmup_num_steps=2), "epoch"),
         (lambda: WithWarmup(StepLR(0.1, 40), 2), "epoch"),
+        (lambda: nn.CosineDecayLR(0.0, 0.1, 12), "epoch"),
+        (lambda: WarmupDecayLR(12, 0.0, 0.1, 2), "epoch"),
+        (lambda: WarmupLR(0.0, 0.1, 12), "update"),
+        (lambda: nn.ExponentialDecayLR(0.1, 0.9, 12), "update"),
     ],
 )
-def test_what_a_schedule_counts_in_a_run_of_ten_epochs(schedule, unit):
-    trainer = SimpleNamespace(lr_scheduler=schedule(), max_epochs=10)
+def test_what_a_schedule_counts_in_a_run_of_ten_epochs(schedule, unit, tmp_path):
+    trainer = trainer_of(tmp_path, items(8), lr_scheduler=schedule(), max_epochs=10)
+    trainer.register_optimizers_hook()
     assert LrSchedulerHook().step_options(trainer)["schedule_by"] == unit
+
+
+def test_a_schedule_that_ends_early_may_have_been_meant_in_epochs(tmp_path):
+    schedule = nn.CosineDecayLR(0.0, 0.1, 3)
+    trainer = trainer_of(tmp_path, lambda: iter(items(8)), lr_scheduler=schedule, max_epochs=2)
+    with pytest.warns(UserWarning, match=r"ended after 3 updates, in epoch 0 of 2.*by_epoch=True"):
+        trainer.fit()
 
 
 def test_a_files_schedule_counts_steps_too_and_the_old_way_is_kept_but_not_silent(tmp_path):

@@ -110,15 +110,24 @@ class LrSchedulerHook(Hook):
         self.by_epoch = None if by_epoch is None else checks.flag("by_epoch", by_epoch)
         self._unrecorded = self.by_epoch  # how a checkpoint that does not say so was trained
         self._saved: bool | None = None
+        self._end = 0  # of a schedule that is only guessed to count steps
 
     def step_options(self, trainer: Any) -> dict[str, Any]:
         schedule = trainer.lr_scheduler
         if schedule is None:
             raise ValueError("LrSchedulerHook needs the trainer's lr_scheduler, which is None")
         if self.by_epoch is None:
-            self.by_epoch = not _counts_steps(schedule, trainer.max_epochs)
             self._unrecorded = not isinstance(schedule, WarmupStableDecayLR)
+            self.by_epoch = self._unrecorded and self._counts_epochs(schedule, trainer)
         return {"schedule": schedule, "schedule_by": _unit(self.by_epoch)}
+
+    def _counts_epochs(self, schedule: nn.Cell, trainer: Any) -> bool:
+        """Whether it fits the run's epochs, or ends nearer to their number than to its updates'."""
+        (length, ends), epochs = _extent(schedule), trainer.max_epochs or 0
+        if length <= epochs or (ends and length**2 < epochs * _updates(trainer)):
+            return True
+        self._end = length if ends and epochs else 0
+        return False
 
     def before_run(self, trainer: Any) -> None:
         saved, self._saved = self._saved, None
@@ -141,6 +150,13 @@ class LrSchedulerHook(Hook):
                 "once an epoch; if it counts steps, pass LrSchedulerHook(by_epoch=False)",
                 stacklevel=2,
             )
+        if 0 < self._end <= step.global_steps and trainer.epoch < trainer.max_epochs // 2:
+            warnings.warn(
+                f"the schedule has ended after {self._end:g} updates, in epoch {trainer.epoch} of "
+                f"{trainer.max_epochs}; if it counts epochs, pass LrSchedulerHook(by_epoch=True)",
+                stacklevel=2,
+            )
+            self._end = 0
 
     def state_dict(self) -> Any:
         return self.by_epoch
@@ -153,18 +169,24 @@ def _unit(by_epoch: bool | None) -> str:
     return "epoch" if by_epoch else "update"
 
 
-def _counts_steps(schedule: nn.Cell, max_epochs: int | None) -> bool:
-    """Whether its arguments are in steps. One that ends within `max_epochs` was given epochs."""
-    if isinstance(schedule, WarmupStableDecayLR):
-        return True
+def _updates(trainer: Any) -> float:
+    """Of the whole run, or 0 if the data has no length."""
+    hook = next(hook for hook in trainer.hooks if isinstance(hook, OptimizerHook))
+    iterations = (trainer.max_epochs or 0) * (trainer.train_dataloader.length or 0)
+    return float(min(iterations / hook.cumulative_iters, trainer.max_steps or math.inf))
+
+
+def _extent(schedule: nn.Cell) -> tuple[int, bool]:
+    """The steps that its arguments name, if any, and whether its decay ends there."""
     while isinstance(schedule, WithWarmup):
         schedule = schedule.schedule
     if isinstance(schedule, WarmupStableDecayLR):
-        length = schedule.total
-    elif isinstance(schedule, OneCycle):
-        length = schedule.cycle.total
-    elif isinstance(schedule, WarmupLR | WarmupCosineLR):
-        length = schedule.warmup.steps + getattr(schedule, "length", 0)
-    else:  # MindSpore's own have these names
-        length = getattr(schedule, "decay_steps", getattr(schedule, "warmup_steps", 0))
-    return bool(length > (max_epochs or 0))
+        return schedule.total, True
+    if isinstance(schedule, OneCycle):
+        return schedule.cycle.total, True
+    if isinstance(schedule, WarmupLR | WarmupCosineLR):
+        decay = getattr(schedule, "length", 0)
+        return schedule.warmup.steps + decay, decay > 0
+    # MindSpore's own have these names.
+    length = getattr(schedule, "decay_steps", getattr(schedule, "warmup_steps", 0))
+    return length, isinstance(schedule, nn.CosineDecayLR | nn.PolynomialDecayLR)
