@@ -9,7 +9,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from ms_optim.integrations.mindformers import pipeline
-from ms_optim.integrations.mindformers.config import Config, parallel_size
+from ms_optim.integrations.mindformers.config import Config, get, parallel_size
 from ms_optim.integrations.mindformers.estimate import Estimate, Probe
 from ms_optim.integrations.mindformers.footprint import Footprint
 from ms_optim.tables import mebibytes, table
@@ -17,7 +17,7 @@ from ms_optim.tables import mebibytes, table
 _MARGIN, _GROUP_BYTES = 0.1, 400 << 20
 _UNITS = {"": 30, "G": 30, "M": 20, "T": 40}
 _MOST_AT_ONCE, _SECONDS_BETWEEN_LINES = 4, 30
-KEYS = ("peak_bytes", "reserved_bytes", "weights_bytes", "state_bytes", "margin_bytes", "fits")
+_KEYS = ("peak_bytes", "reserved_bytes", "weights_bytes", "state_bytes", "margin_bytes", "fits")
 
 
 def size(name: str, value: Any) -> int:
@@ -64,17 +64,21 @@ class Question:
     """
 
     def __init__(self, whole: Config, cut: Config, rank: int | None) -> None:
-        self.cut, self.rank, self.estimate = cut, rank or 0, None
+        self.whole, self.cut, self.rank = whole, cut, rank or 0
+        self.estimate: Estimate | None = None
+        self.obstacle: Exception | None = None
         self.probes: dict[str, Probe] = {}
         self.own = self._label((cut, self.rank))
         self.is_one_of_many = rank is not None and parallel_size(cut, "pipeline_stage") > 1
-        if cut != whole:
-            self.layers = pipeline.layer_count(whole)
-            self.estimate = Estimate(whole, pipeline.layer_count(cut))
-            self.labels = {name: self._label(probe) for name, probe in self.estimate.probes.items()}
-        elif rank is None and parallel_size(cut, "pipeline_stage") > 1:
-            for stage in pipeline.heaviest_candidates(cut):
-                self._label((cut, stage.rank))
+        try:
+            if cut != whole:
+                self.estimate = Estimate(whole, pipeline.layer_count(cut))
+                self.labels = {name: self._label(job) for name, job in self.estimate.probes.items()}
+            elif rank is None and parallel_size(cut, "pipeline_stage") > 1:
+                for stage in pipeline.heaviest_candidates(cut):
+                    self._label((cut, stage.rank))
+        except (ValueError, TypeError, OSError) as error:
+            self.obstacle = error
 
     def _label(self, probe: Probe) -> str:
         for label, known in self.probes.items():
@@ -85,42 +89,60 @@ class Question:
         return label
 
     def answer(
-        self, measured: Mapping[str, Footprint], theirs: Footprint | None, limit: int | None
+        self, measured: Mapping[str, Any], theirs: Footprint | None, limit: int | None
     ) -> tuple[str, dict[str, Any]]:
-        """The text to print, and the report."""
-        columns = {"ours": measured[self.own]} | ({"MindFormers": theirs} if theirs else {})
+        """The text to print, and the report, from each probe's footprint or error."""
+        if isinstance(own := measured[self.own], Exception):
+            return unknown(own)
+        columns = {"ours": own} | ({"MindFormers": theirs} if theirs else {})
+        compiled = {
+            "compiled": {"rank": self.rank, **_figures(own)},
+            "mindformers": theirs and _figures(theirs),
+        }
+        try:
+            rank, found = self._heaviest(measured)
+        except (ValueError, TypeError, OSError) as error:
+            verdict, report = unknown(error)
+        else:
+            if found is not own:
+                title = "whole job (estimate)" if self.estimate else "heaviest stage"
+                columns[f"ours, {title}"] = found
+            margin = round(_MARGIN * found.peak) + found.groups * _GROUP_BYTES
+            report = _figures(found) | {
+                "margin_bytes": margin,
+                "fits": None if limit is None else found.peak + margin <= limit,
+                "rank": rank,
+                "added_groups": found.groups,
+            }
+            verdict = self._verdict(report, limit)
+        return f"{_table(self.rank, columns)}\n\n{verdict}", report | compiled
+
+    def _heaviest(self, measured: Mapping[str, Any]) -> tuple[int, Footprint]:
+        for result in (self.obstacle, *(measured[label] for label in self.probes)):
+            if isinstance(result, Exception):
+                raise result
         if self.estimate:
             probed = {name: measured[label] for name, label in self.labels.items()}
             stage, found = self.estimate.heaviest(probed)
-            rank, title = stage.rank, "whole job (estimate)"
-        else:
-            label = max(self.probes, key=lambda label: measured[label].peak)
-            found, rank, title = measured[label], self.probes[label][1], "heaviest stage"
-        if found is not columns["ours"]:
-            columns[f"ours, {title}"] = found
-        margin = round(_MARGIN * found.peak) + found.groups * _GROUP_BYTES
-        report = _figures(found) | {
-            "margin_bytes": margin,
-            "fits": None if limit is None else found.peak + margin <= limit,
-            "rank": rank,
-            "added_groups": found.groups,
-            "compiled": {"rank": self.rank, **_figures(columns["ours"])},
-            "mindformers": theirs and _figures(theirs),
-        }
-        return f"{_table(self.rank, columns)}\n\n{self._verdict(report, limit)}", report
+            return stage.rank, found
+        label = max(self.probes, key=lambda label: measured[label].peak)
+        return self.probes[label][1], measured[label]
 
     def _verdict(self, report: dict[str, Any], limit: int | None) -> str:
         peak, margin = mebibytes(report["peak_bytes"]), mebibytes(report["margin_bytes"])
         who = f"Rank {self.rank}" if self.is_one_of_many and not self.estimate else "The job"
         if self.estimate:
             peak = f"an estimated {peak}"
-            who = f"The whole job of {self.layers} layers"
+            who = f"The whole job of {pipeline.layer_count(self.whole)} layers"
         need = f"{peak} MiB on rank {report['rank']}, and a margin of {margin}"
         if limit is None:
             line = f"{who} needs {need}. Give --memory to learn whether that fits."
         else:
             verb = "fits" if report["fits"] else "does not fit"
             line = f"{who} {verb} in {mebibytes(limit)} MiB: it needs {need}."
+        selective = get(self.whole, "recompute_config.select_recompute")
+        if self.estimate and selective and isinstance(selective, list | dict):
+            line += " The estimate leaves select_recompute out, so it is too high."
         groups = f"{report['added_groups']} here"
         return (
             f"{line}\nNot counted: kernels' workspaces, gaps between tensors, and HCCL's buffers. "
@@ -130,9 +152,15 @@ class Question:
         )
 
 
+def unknown(reason: Any) -> tuple[str, dict[str, Any]]:
+    """The text and the report where there is no answer."""
+    text = f"Whether the job fits in memory is not known: {reason}"
+    return text, dict.fromkeys(_KEYS) | {"error": str(reason)}
+
+
 def _figures(footprint: Footprint) -> dict[str, Any]:
     sizes = footprint.peak, footprint.reserved, footprint.total("weights"), footprint.total("state")
-    return dict(zip(KEYS, sizes))
+    return dict(zip(_KEYS, sizes))
 
 
 def _table(rank: int, columns: Mapping[str, Footprint]) -> str:

@@ -90,12 +90,11 @@ def run(args: argparse.Namespace) -> int:
     tasks = {} if args.ours_only else {_COSTS: partial(_compile, config, rank, False)}
     question: Any = "--skip_memory was given"
     if not args.skip_memory:
+        limit = limit or _limit_of(config)
         try:
-            if limit is None and (given := configs.get(config, _LIMIT)) is not None:
-                limit = _fit.size(_LIMIT, given)
             cann.environment()
             question = _fit.Question(whole, config, args.rank)
-        except (ValueError, OSError) as error:
+        except OSError as error:
             question = error
         else:
             tasks |= {label: partial(_measure, *job) for label, job in question.probes.items()}
@@ -116,6 +115,15 @@ def run(args: argparse.Namespace) -> int:
     return _DOES_NOT_FIT if args.memory is not None and not figures["fits"] else 0
 
 
+def _limit_of(config: configs.Config) -> int | None:
+    given = configs.get(config, _LIMIT)
+    try:
+        return None if given is None else _fit.size(_LIMIT, given)
+    except ValueError as error:
+        print(f"warning: {error}")
+        return None
+
+
 def _print_costs(program: Any, their_program: Any, kind: str) -> None:
     from ms_optim.simulation import UnknownOperatorError, cost
 
@@ -134,19 +142,13 @@ def _print_costs(program: Any, their_program: Any, kind: str) -> None:
 
 def _print_memory(question: Any, results: dict[str, Any], limit: int | None) -> dict[str, Any]:
     """`question` may be the reason why there is none. The result is the report's figures."""
-    reason = question
-    if isinstance(question, _fit.Question):
-        found = (results[label] for label in question.probes)
-        reason = next((item for item in found if isinstance(item, Exception)), None)
-    if reason is not None:
-        print(f"Whether the job fits in memory is not known: {reason}\n")
-        return dict.fromkeys(_fit.KEYS) | {"error": str(reason)}
     theirs = results.get(_MEMORY)
     if isinstance(theirs, Exception):
         if not isinstance(results[_COSTS], Exception):
             print(f"MindFormers' own optimizer gives no peak for this job: {theirs}")
         theirs = None
-    text, figures = question.answer(results, theirs, limit)
+    is_asked = isinstance(question, _fit.Question)
+    text, figures = question.answer(results, theirs, limit) if is_asked else _fit.unknown(question)
     print(f"{text}\n")
     return figures
 

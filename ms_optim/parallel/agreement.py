@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor, ops
 
-from .groups import on_cpu, shapes_are_global, stage_ranks, world_size
+from .groups import is_simulated, on_cpu, shapes_are_global, stage_ranks, world_size
 
 Facts = dict[str, Any]
 _log = logging.getLogger("ms_optim")
@@ -142,7 +141,7 @@ def _is_settled(error: BaseException | None, since: int) -> bool:
 
 def _exchange(report: str) -> list[dict[str, Any]]:
     """Every rank's report. Short ones take one collective, since ranks meet at each update."""
-    if os.environ.get("MS_SIMULATION_LEVEL"):  # a dry run, whose collectives return garbage
+    if is_simulated():
         return [json.loads(report) for _ in range(world_size())]
     data = report.encode()
     heads = _from_all(b"%*d%s" % (_DIGITS, len(data), data[:_SHORT]), _DIGITS + _SHORT)

@@ -1,6 +1,7 @@
 """Ranks, and the named groups of them that collectives run over."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -41,6 +42,11 @@ def data_parallel(model: Any) -> tuple[int, int]:
 def shapes_are_global() -> bool:
     """Whether MindSpore shards the parameters itself, so that Python sees their whole shapes."""
     return ms.get_auto_parallel_context("parallel_mode") in ("semi_auto_parallel", "auto_parallel")
+
+
+def is_simulated() -> bool:
+    """Whether MindSpore only simulates its device, so that every value is garbage."""
+    return bool(os.environ.get("MS_SIMULATION_LEVEL"))
 
 
 def on_cpu() -> bool:

@@ -9,10 +9,12 @@ import json
 import logging
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -82,7 +84,13 @@ def run_script(command: Sequence[str], world: int, rank: int) -> tuple[int, Memo
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "memory.json")
         child = [sys.executable, "-m", __name__, str(report), *command]
-        status = subprocess.run(child, env=environment, check=False).returncode
+        with subprocess.Popen(child, env=environment) as process:
+            try:
+                with suppress(KeyboardInterrupt):  # the script gets it too, and then reports
+                    process.wait()
+                status = process.wait()
+            finally:
+                process.kill()
         return status, Memory(**json.loads(report.read_text())) if report.exists() else None
 
 
@@ -113,9 +121,12 @@ def _run_as_main(report: str, script: str, *arguments: str) -> None:
     import mindspore as ms
 
     _start()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # the back end turns Ctrl-C into it
     sys.argv[:], sys.path[0] = [script, *arguments], os.path.dirname(os.path.abspath(script))
     try:
         runpy.run_path(script, run_name="__main__")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     finally:
         if ms.get_context("device_target") == "Ascend":
             Path(report).write_text(json.dumps(asdict(device_memory())))

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from ms_optim.integrations.mindformers import config as configs
 from ms_optim.integrations.mindformers import footprint, pipeline, trial
 from ms_optim.integrations.mindformers.estimate import Estimate
 from ms_optim.integrations.mindformers.footprint import Footprint
+from ms_optim.simulation import on_ranks
 from tests.commands.conftest import command, refusal  # noqa: F401
 from tests.integrations.jobs import needs_mindformers, small_job
 from tests.integrations.test_dry_run import save
@@ -61,6 +63,44 @@ def test_stages_hold_what_the_offsets_deal_and_one_forward_one_backward_keeps():
         pipeline.stages(staged(8, 4, offset=[1, 0, 0, 0]))
 
 
+INTERLEAVED = {"virtual_pipeline_model_parallel_size": 2, "offset": [[0, 1, 0, 0], [1, 0, -1, -1]]}
+DEALT = [
+    ({"offset": [-4, 2, 1, 1]}, [4]),
+    ({"offset": 0}, [True, 0, 2]),
+    (INTERLEAVED, [1, 2, 3, 4]),
+    (INTERLEAVED, [True, [1, 2, False, 0]]),
+]
+
+
+def dealt_by_mindformers():
+    import mindspore as ms
+    from mindformers.parallel_core.training_graph.transformer import utils
+    from mindformers.parallel_core.transformer_config import TransformerConfig
+
+    utils.is_legacy_model, found = lambda: False, []
+    for model, recompute in DEALT:
+        rounds = model.get("virtual_pipeline_model_parallel_size", 1)
+        ms.set_auto_parallel_context(
+            pipeline_config={"pipeline_interleave": rounds > 1, "pipeline_scheduler": "1f1b"}
+        )
+        config = TransformerConfig(num_layers=16, num_attention_heads=1)
+        config.pipeline_model_parallel_size, config.recompute = 4, recompute
+        setting = utils.LayerSetting(16, model["offset"], config, rounds)
+        kept = (setting.layer_list - np.array(setting.layer_recompute)).sum(0)
+        layers = [np.flatnonzero(np.equal(setting.pp_ids, n)).tolist() for n in range(4)]
+        found.append(list(zip(layers, kept.tolist())))
+    return found
+
+
+@needs_mindformers
+def test_layers_are_dealt_and_recomputed_as_mindformers_does():
+    (expected,) = on_ranks(dealt_by_mindformers, 8, [0], preload=["mindformers"])
+    for (model, recompute), theirs in zip(DEALT, expected, strict=True):
+        config = staged(16, 4, **model) | {"recompute_config": {"recompute": recompute}}
+        configs.put(config, "parallel.pipeline_config.pipeline_interleave", True)
+        assert [(list(stage.layers), stage.kept) for stage in pipeline.stages(config)] == theirs
+
+
 def modelled(config, rank):
     """A device that holds 12 bytes of each weight, and each layer's activations of 1,000."""
     (stage,) = (stage for stage in pipeline.stages(config) if stage.rank == rank)
@@ -71,9 +111,12 @@ def modelled(config, rank):
     return Footprint(peak, peak, by_layer, 0)
 
 
-@given(st.integers(1, 6), st.integers(2, 5), st.integers(1, 12), st.integers(1, 4))
-def test_the_estimate_is_exact_for_a_device_whose_memory_adds_up(stages, each, batches, layers):
-    config = staged(stages * each, stages, max(batches, stages))
+@given(st.integers(1, 6), st.integers(2, 5), st.integers(1, 12), st.integers(1, 4), st.booleans())
+def test_the_estimate_is_exact_for_a_device_whose_memory_adds_up(
+    stages, each, batches, layers, bare
+):
+    offset = [-each, each] + [0] * (stages - 2) if bare and stages > 2 else 0  # no layer at first
+    config = staged(stages * each, stages, max(batches, stages), offset=offset)
     estimate = Estimate(config, min(layers, stages * each))
     _, found = estimate.heaviest({name: modelled(*job) for name, job in estimate.probes.items()})
     assert found.peak == max(modelled(config, stage.rank).peak for stage in pipeline.stages(config))
@@ -124,6 +167,28 @@ def test_the_limit_and_the_margin(command, ascend_backend, uncompiled, flags, st
     result = command("dry-run", save(config), *flags.split())
     assert result.status == status
     assert f"The job {verdict}" in result.out
+
+
+@needs_mindformers
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        (f"{pipeline.SCHEDULER}=zero_bubble_v", "no estimate for parallel.pipeline_config"),
+        ("swap_config.swap=True", "no estimate for swap_config.swap"),
+        (f"{configs.MODEL}.offset={10**30}", "offset needs a whole number"),
+        (f"{configs.MODEL}.num_hidden_layers=many", "num_hidden_layers"),
+        ("context.max_device_memory=lots", "without decoder.layers"),
+    ],
+)
+def test_without_an_estimate_what_was_measured_is_kept(
+    command, ascend_backend, uncompiled, setting, message
+):
+    flags = "--layers", 2, "--set", setting, "--json", "r.json"
+    result = command("dry-run", save(staged(8, 4)), *flags)
+    assert result.status == 0
+    report = json.loads(Path("r.json").read_text())
+    assert message in report["error"]
+    assert (report["peak_bytes"], report["compiled"]["peak_bytes"]) == (None, 1000 << 20)
 
 
 @needs_mindformers

@@ -2,7 +2,12 @@
 
 import os
 import re
+import signal
+import subprocess
+import sys
+import time
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +29,9 @@ from ms_optim.simulation import (
     launched_kernels,
     on_ascend,
 )
+from ms_optim.training import checkpoint
 from tests.commands.conftest import command, refusal  # noqa: F401
+from tests.msrun import ROOT
 from tests.simulation import networks
 
 # ruff: noqa: F811
@@ -121,14 +128,80 @@ held = ms.mint.zeros(int(sys.argv[2]) << 18)
 open("seen", "w").write(f"{__name__} {sys.argv[1]} {get_rank()}/{get_group_size()}")
 sys.exit(3)
 """
+WAITING = """
+import time
+from pathlib import Path
+
+def wait():
+    try:
+        Path(__file__).with_name("started").touch()
+        time.sleep(1000)
+    finally:
+        time.sleep(1)
+        Path(__file__).with_name("ended").touch()
+
+if __name__ == "__main__":
+"""
 
 
 def test_simulate_gives_a_scripts_peak_and_status(ascend_backend, command):
     Path("train.py").write_text(SCRIPT)
     result = command("simulate", "--world", 8, "--rank", 3, "train.py", "--rank", 300)
     assert (result.status, Path("seen").read_text()) == (3, "__main__ --rank 3/8")
-    assert re.search(r"rank 3 of 8, until it failed with status 3: 300(\.0)? MiB", result.out)
+    assert re.search(r"rank 3 of 8, until it ended with status 3: 300(\.0)? MiB", result.out)
     assert "MS_SIMULATION_LEVEL" not in os.environ
+
+
+def interrupted(folder, code, *arguments):
+    """Press Ctrl-C once the script waits. The status and the output follow long before its end."""
+    (folder / "train.py").write_text(WAITING + code)
+    options = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": str(ROOT)}, "text": True}
+    # A shell starts a job in the background with SIGINT ignored.
+    options["preexec_fn"] = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [sys.executable, *arguments, "train.py"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, start_new_session=True, **options
+    ) as own:
+        try:
+            while own.poll() is None and not (folder / "started").exists():
+                time.sleep(0.1)
+            os.killpg(own.pid, signal.SIGINT)
+            out, _ = own.communicate(timeout=120)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(own.pid, signal.SIGKILL)
+    return own.returncode, out
+
+
+def test_ctrl_c_lets_a_simulated_script_end_and_gives_its_peak(ascend_backend, tmp_path):
+    code = "    import mindspore\n    held = mindspore.mint.zeros(5 << 18)\n    wait()"
+    status, out = interrupted(tmp_path, code, "-m", "ms_optim", "simulate")
+    assert (status, (tmp_path / "ended").exists()) == (130, True)
+    assert re.search(r"status 130: 5(\.0)? MiB", out)
+
+
+def test_ctrl_c_ends_a_compile_that_another_thread_waits_for(tmp_path):
+    code = """
+    from ms_optim.commands._fit import side_by_side
+    from ms_optim.simulation import on_ranks
+    side_by_side({"a compile": lambda: on_ranks(wait, 1)})
+    """
+    assert interrupted(tmp_path, code)[0] == -signal.SIGINT
+
+
+def test_a_simulated_run_leaves_real_checkpoints_alone(tmp_path, monkeypatch):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    network = nn.Dense(2, 2)
+    step = TrainStep(network, ms_optim.AdamW(network.trainable_params()))
+    step.save_checkpoint(tmp_path, "last")
+    before = contents()
+    monkeypatch.setenv("MS_SIMULATION_LEVEL", "1")
+    with pytest.warns(UserWarning, match="no checkpoint is saved"):
+        step.save_checkpoint(tmp_path, "last")
+    checkpoint.delete(tmp_path, "last")
+    assert contents() == before != {}
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,13 @@ def for_child(config: Config, ours: bool) -> tuple[Config, str]:
     return config, os.path.abspath(os.environ.get("REGISTER_PATH") or REGISTER_PATH)
 
 
+def interleaving(config: Config) -> tuple[str, Any]:
+    """The path and the value of the pipeline's rounds of interleaving, which has two names."""
+    alias = f"{MODEL}.virtual_pipeline_model_parallel_size"
+    path = f"{MODEL}.pp_interleave_num" if get(config, alias) is None else alias
+    return path, get(config, path, 1)
+
+
 def dense_layers(config: Config) -> int:
     """How many layers come before the first with experts, in the models that have both kinds."""
     default = 3 if get(config, f"{MODEL}.model_type") in ("deepseek_v3", "telechat3_moe") else 0
@@ -198,16 +205,17 @@ def cut_layers(config: Config, layers: int) -> list[str]:
     # More micro-batches only lengthen the compile.
     batches = min(parallel_size(config, "micro_batch_num"), stages)
     change("parallel_config.micro_batch_num", batches, 1)
-    rounds = checks.integer("pp_interleave_num", get(config, f"{MODEL}.pp_interleave_num", 1))
+    key, rounds = interleaving(config)
+    rounds = checks.integer(key, rounds)
     if stages == 1 or layers < stages * rounds:
-        change(f"{MODEL}.pp_interleave_num", rounds := 1, 1)
+        change(key, rounds := 1, 1)
         change("parallel.pipeline_config", None, None)
     extra = layers % (stages * rounds)
     offsets = [[int(r * stages + s < extra) for s in range(stages)] for r in range(rounds)]
     change(f"{MODEL}.offset", 0 if not extra else offsets if rounds > 1 else offsets[0], 0)
     # DeepSeek-V3 starts with three dense layers, and its experts are what is worth checking.
     change(_DENSE, min(dense := dense_layers(config), layers - 1), dense)
-    for key, value in dict(get(config, "recompute_config", {})).items():
+    for name, value in dict(get(config, "recompute_config", {})).items():
         if isinstance(value, list | dict):  # it counts each stage's layers
-            change(f"recompute_config.{key}", key == "recompute", None)
+            change(f"recompute_config.{name}", name == "recompute", None)
     return changes

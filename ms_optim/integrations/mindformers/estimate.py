@@ -9,7 +9,7 @@ from collections import Counter
 from copy import deepcopy
 
 from . import pipeline
-from .config import MODEL, Config, cut_layers, parallel_size, put
+from .config import MODEL, Config, cut_layers, get, parallel_size, put
 from .footprint import Footprint
 from .pipeline import Stage
 
@@ -25,6 +25,7 @@ class Estimate:
     """
 
     def __init__(self, config: Config, layers: int) -> None:
+        _check_modelled(config)
         small = _cut(config, max(layers, 2))  # two, for a first and a last stage and layer
         self.whole, self.cut = pipeline.stages(config), pipeline.stages(small)
         self.probes = {"first": (small, 0), "last": (small, self.cut[-1].rank)}
@@ -48,17 +49,30 @@ class Estimate:
     def _of_stage(self, stage: Stage, measured: dict[str, Footprint]) -> Footprint:
         first, last = measured["first"], measured["last"]
         base, like = (last, self.cut[-1]) if stage is self.whole[-1] else (first, self.cut[0])
+        if 0 not in first.by_layer:
+            raise ValueError("there is no estimate for a model without decoder.layers")
         # The small job's last layer has experts if any has.
         dense, other = first.by_layer[0], last.by_layer[self.cut[-1].layers[-1]]
         layers = {n: dense if i < stage.dense else other for i, n in enumerate(stage.layers)}
         is_end = stage in (self.whole[0], self.whole[-1])  # with the embedding, or with the head
         outside = base.by_layer[None] if is_end else Counter[str]()
-        lacking = sum(layers.values(), outside)
+        lacking = sum(layers.values(), outside.copy())
         lacking.subtract({kind: base.total(kind) for kind in ("resident", "gradients")})
         activations = _activations(stage, measured) - _activations(like, measured)
         added = lacking["resident"] + max(lacking["gradients"], round(activations))
         by_layer = layers | {None: outside}
         return Footprint(base.peak + added, base.reserved + added, by_layer, base.groups)
+
+
+def _check_modelled(config: Config) -> None:
+    settings = {
+        pipeline.SCHEDULER: (None, "1f1b", "gpipe"),
+        "parallel_config.seq_split_num": (None, 1),
+        "swap_config.swap": (None, False),
+    }
+    for path, known in settings.items():
+        if (value := get(config, path)) not in known:
+            raise ValueError(f"there is no estimate for {path}: {value}; leave out --layers")
 
 
 def _cut(config: Config, layers: int) -> Config:

@@ -7,7 +7,18 @@ from typing import Any
 import numpy as np
 
 from ... import checks, files
-from .config import MAX_BYTES, MODEL, Config, dense_layers, get, parallel_size, world_size
+from .config import (
+    MAX_BYTES,
+    MODEL,
+    Config,
+    dense_layers,
+    get,
+    interleaving,
+    parallel_size,
+    world_size,
+)
+
+SCHEDULER = "parallel.pipeline_config.pipeline_scheduler"
 
 
 @dataclass(frozen=True)
@@ -53,12 +64,12 @@ def stages(config: Config) -> list[Stage]:
     counts = _counts(config)
     rounds, depth = counts.shape
     chunks = np.split(np.arange(counts.sum()), np.cumsum(counts)[:-1])
-    scheduler = get(config, "parallel.pipeline_config.pipeline_scheduler", "1f1b")
+    scheduler = get(config, SCHEDULER, "1f1b")
     batches = parallel_size(config, "micro_batch_num") if depth > 1 else 1
     dense, kept, result = dense_layers(config), _kept(config, counts), []
     for number in range(depth):
         layers = tuple(np.concatenate(chunks[number::depth]).tolist())
-        later = (depth - number - 1) * (2 if rounds > 1 and scheduler == "1f1b" else 1)
+        later = (depth - number - 1) * (2 if rounds > 1 else 1)
         ahead = batches if scheduler == "gpipe" else (later + (rounds - 1) * depth + 1) / rounds
         rank, early = number * world_size(config) // depth, sum(n < dense for n in layers)
         result.append(Stage(number, rank, layers, early, int(kept[number]), min(ahead, batches)))
@@ -80,7 +91,7 @@ def _counts(config: Config) -> np.ndarray:
     depth, total = parallel_size(config, "pipeline_stage"), layer_count(config)
     if depth == 1:
         return np.array([[total]])
-    rounds = checks.integer("pp_interleave_num", get(config, f"{MODEL}.pp_interleave_num", 1))
+    rounds = checks.integer(*interleaving(config), maximum=total)
     grid = rounds if get(config, "parallel.pipeline_config.pipeline_interleave") else 1, depth
     offset = get(config, f"{MODEL}.offset", 0)
     counts = total // (grid[0] * depth) + _on_grid(f"{MODEL}.offset", offset, grid)
@@ -91,10 +102,13 @@ def _counts(config: Config) -> np.ndarray:
 
 def _kept(config: Config, counts: np.ndarray) -> np.ndarray:
     given = get(config, path := "recompute_config.recompute")
-    if not isinstance(given, list):
-        return np.zeros(counts.shape[1], int)
-    if not any(isinstance(item, list) for item in given):  # it counts a stage's layers in all
-        counts = counts.sum(0, keepdims=True)
+    depth = counts.shape[1]
+    if not isinstance(given, list) or get(config, "swap_config.swap"):  # there it numbers layers
+        return np.zeros(depth, int)
+    if any(isinstance(item, list) for item in given):
+        given = [item if isinstance(item, list) else [item] * depth for item in given]
+    else:  # it counts a stage's layers in all, and may leave the last stages out
+        counts, given = counts.sum(0, keepdims=True), given + [0] * (depth - len(given))
     return np.maximum(counts - _on_grid(path, _all_if_true(given), counts.shape), 0).sum(0)
 
 
@@ -107,5 +121,5 @@ def _all_if_true(value: Any) -> Any:
 def _on_grid(name: str, value: Any, grid: tuple[int, ...]) -> np.ndarray:
     try:
         return np.broadcast_to(np.array(value, int), grid)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         raise ValueError(f"{name} needs a whole number for each of {grid[1]} stages") from None

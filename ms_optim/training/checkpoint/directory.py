@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ... import files
+from ...parallel.groups import is_simulated
 from ..signals import handlers_deferred
 from .layout import (
     DATA_FILE,
@@ -65,7 +66,7 @@ def delete(directory: files.PathLike, tag: Any) -> None:
     If it was the latest, the newest of the others takes that place.
     """
     folder = folder_of(directory, tag)
-    if not folder.is_dir():
+    if not folder.is_dir() or is_simulated():
         return
     with changing(folder):
         latest = folder.with_name(LATEST)

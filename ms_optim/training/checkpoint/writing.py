@@ -4,6 +4,7 @@ import json
 import math
 import os
 import secrets
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from ... import files
 from ...parallel import rank, world_size
 from ...parallel.agreement import together
+from ...parallel.groups import is_simulated
 from . import client
 from .directory import changing, publish
 from .layout import FORMAT, LATEST, MANIFEST, MANIFEST_BYTES, Item, digest, file_type, folder_of
@@ -41,6 +43,9 @@ def save(
     if len(set(names)) > 1:
         raise ValueError(f"ranks save under different tags: {sorted(set(names))}")
     folder, prefix = folder_of(directory, tag), f"{ids[0]}-rank{rank()}-"
+    if is_simulated():  # it would put garbage in the place of a real run's checkpoint
+        warnings.warn("no checkpoint is saved under MS_SIMULATION_LEVEL", stacklevel=1)
+        return folder
     with ExitStack() as turn:
 
         def begin() -> None:
