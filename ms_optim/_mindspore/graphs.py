@@ -62,7 +62,7 @@ class Graph(nn.Cell):
         That can be gigabytes, and MindSpore keeps a Cell that it has compiled for good.
         """
         vars(self).get("handed_over", {}).clear()
-        vars(self).pop("held", None)
+        self.__dict__.pop("held", None)
         for name in list(self._cells):
             delattr(self, name)
         self._free()

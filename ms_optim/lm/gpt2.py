@@ -26,7 +26,8 @@ class Conv1D(nn.Cell):
         self.lora_scale = 0.0
 
     def add_adapter(self, lora: LoRA, random: np.random.Generator) -> None:
-        self.lora_A, self.lora_B = factors(lora.rank, *self.weight.shape, random)
+        inputs, outputs = self.weight.shape
+        self.lora_A, self.lora_B = factors(lora.rank, inputs, outputs, random)
         self.lora_scale = lora.alpha / lora.rank
 
     def construct(self, x: Tensor) -> Tensor:

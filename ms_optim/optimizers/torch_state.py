@@ -14,6 +14,7 @@ from mindspore import Tensor
 from .. import checks
 from ..engine.optimizer import Optimizer
 from ..engine.plan import Entry
+from ..engine.rule import Rule
 from ..tensors import cast, overwrite, widen
 from .adam import AdamRule
 from .muon import MuonRule
@@ -34,7 +35,7 @@ class _Saved:
 
     group: Mapping[str, Any]
     state: Mapping[str, Any]
-    kind: type
+    kind: type[Rule]
 
 
 def load_torch_state(
@@ -82,7 +83,7 @@ def _parameters(state_dict: Any) -> list[_Saved]:
     return [_Saved(group, own, _kind(group)) for group, own in found]
 
 
-def _kind(group: Mapping[str, Any]) -> type:
+def _kind(group: Mapping[str, Any]) -> type[Rule]:
     for key, kind in _KINDS.items():
         if key in group:
             return kind
@@ -138,7 +139,8 @@ def _check_kind(entry: Entry, saved: _Saved) -> None:
 
 def _check_state(entry: Entry, saved: _Saved) -> None:
     for key in (_KEYS[slot] for slot in entry.rule.slots if saved.state):
-        value, wanted = saved.state.get(key), tuple(entry.layout.whole_shape)
+        value: Any = saved.state.get(key)
+        wanted = entry.layout.whole_shape
         if not (isinstance(value, np.ndarray | Tensor) or hasattr(value, "detach")):
             raise ValueError(f"{entry.name}: its {key} must be a tensor, but got {value!r:.40}")
         if tuple(value.shape) != wanted:
