@@ -131,6 +131,22 @@ def test_an_adapter_gives_pytorch_the_same_loss_and_peft_the_same_logits(
     np.testing.assert_allclose(logits, theirs[0].detach(), atol=1e-4)
 
 
+@pytest.mark.slow
+def test_the_comparison_tunes_each_run_alike(model, transformers, monkeypatch, capsys, library):
+    monkeypatch.setenv("MS_JIT", "0")
+    flags = "--model tiny --text text.txt --other_text text.txt --context 48 --eval_passages 32"
+    sizes = "--runs muon adamw-lora --num_steps 2 --budget 3 --seeds 1 --json out.json"
+    assert main(["bench-finetune", *flags.split(), *sizes.split()]) == 0
+    found, said = json.loads(Path("out.json").read_text()), capsys.readouterr().out
+    start = found["published"]["validation"]
+    assert start == pytest.approx(pytorchs_loss(transformers, model), abs=1e-4)
+    for name in ("muon", "adamw-lora"):
+        losses = {t["rate"]: t["validation"] for t in found["trials"] if t["run"] == name}
+        best = min(losses, key=losses.get)
+        assert (len(losses), losses[best] < start) == (3, True)
+        assert re.search(rf"{name} +{best:g}.* {losses[best]:.3f}", said)
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [((), ("muon", 2e-4)), (("--optimizer", "adamw"), ("adamw", 2e-4)), (LORA, ("adamw", 2e-3))],
