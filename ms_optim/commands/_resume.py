@@ -35,8 +35,12 @@ def check_same_run(
             raise ValueError(
                 f"{str(folder)!r} holds a run; add --resume, or use another --work_dir"
             )
-        for key, value in settings.items():
-            if saved.get(key, value) != value:
-                raise ValueError(f"--{key} was {saved[key]} in the run to resume, and is {value}")
+        # All of them, since one flag may set another's default.
+        if differences := [
+            f"--{key} was {saved[key]} in the run to resume, and is {value}"
+            for key, value in settings.items()
+            if saved.get(key, value) != value
+        ]:
+            raise ValueError("; ".join(differences))
     folder.mkdir(parents=True, exist_ok=True)
     files.write_text(folder / "settings.json", json.dumps(settings))

@@ -22,7 +22,7 @@ from . import arguments, hyperparameters, planner
 from .groups import GroupedOptimizer
 from .plan import Choice, Entry
 from .replicas import plan_broadcasts
-from .rule import Rule, check_rule
+from .rule import Rule, check_rule, needs_python
 from .state import State, StateSlot, Storage, choose_dtype
 from .state_dict import load_state_dict
 from .subset import scaled
@@ -55,6 +55,7 @@ class Optimizer(GroupedOptimizer):
 
     Attributes:
         backend: "native" or "graph". On "native", a rule without a kernel runs in the graph.
+        compiles: Whether the update is compiled in PyNative too.
         entries: The plan, one record per parameter.
         layouts: Each parameter's `ShardLayout`.
         masters: Each half-precision parameter's float32 copy, and each other parameter itself.
@@ -110,6 +111,7 @@ class Optimizer(GroupedOptimizer):
         lr_scales = self._plan(
             routes, checks.flag("decay_norms_and_biases", decay_norms_and_biases)
         )
+        self.compiles = not any(needs_python(entry.rule) for entry in self.entries)
         self._state = State(self.parameters, self.entries, self._default_rules(), storage)
         self.masters = self._state.masters
         placeholders = [param for slot in self._state.by_slot.values() for param in slot]
@@ -205,7 +207,7 @@ class Optimizer(GroupedOptimizer):
             done = super().__call__(grads)
         elif self.update.is_one_kernel and self.clip is None and not self.broadcasts:
             done = self.update.native.directly(self.scale_grad(grads), self.settings.directly())
-        elif in_pynative():
+        elif in_pynative() and self.compiles:
             self.__dict__["_eager"] = self._eager or _FromPyNative(self)
             done = self._eager(*grads, *self.settings())
         else:

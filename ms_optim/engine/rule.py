@@ -11,6 +11,7 @@ from .. import checks
 Shape = tuple[int, ...]
 Tensors = tuple[Tensor, ...]
 Method = TypeVar("Method")
+_OF_PYTHON = frozenset(("asnumpy", "numpy", "item", "tolist", "random", "default_rng"))
 
 
 def takes_scale_in_rate(apply: Method) -> Method:
@@ -131,6 +132,13 @@ def check_rule(rule: Any, parameter: str) -> None:
     slots = rule.slots
     if not isinstance(slots, tuple | list) or not all(isinstance(s, str) and s for s in slots):
         raise TypeError(f"{label} must have a tuple of names as its slots, but has {slots!r}")
+
+
+def needs_python(rule: Rule | None) -> bool:
+    """Whether a user's own methods read values or draw in Python, which a graph would do once."""
+    own = (kind for kind in type(rule).__mro__ if not kind.__module__.startswith("ms_optim."))
+    codes = (getattr(item, "__code__", None) for kind in own for item in vars(kind).values())
+    return any(_OF_PYTHON.intersection(code.co_names) for code in filter(None, codes))
 
 
 def _is_complete(kind: type[Rule]) -> bool:

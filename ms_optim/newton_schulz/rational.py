@@ -36,7 +36,10 @@ class Rational(Iteration):
         # Cholesky raises at a NaN, which must reach the result instead. It does so through X.
         shifted = ops.select(ops.isfinite(r), r, ops.zeros_like(r)) * c + identity
         if self.has_cholesky:  # `cholesky_inverse` takes no batch
-            h = ops.cholesky_solve(ops.broadcast_to(identity, r.shape), ops.cholesky(shifted))
+            # In float32, its long sums of equal terms cost 2% on a large matrix of equal entries.
+            factor = ops.cholesky(shifted.astype(ms.float64))
+            h = ops.cholesky_solve(ops.broadcast_to(identity, r.shape).astype(ms.float64), factor)
+            h = h.astype(ms.float32)
         else:
             h = mint.linalg.inv(shifted)
         r1 = r * alpha**2 + (identity - h) * (2 * alpha * beta / c)

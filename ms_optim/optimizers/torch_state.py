@@ -58,8 +58,9 @@ def load_torch_state(
     targets = {slot: optimizer.state_of(slot) for entry, _ in pairs for slot in entry.rule.slots}
     steps = _steps(pairs)
     # A warning may be an error, so it comes before any change.
-    if differences := [text for pair in pairs for text in _differences(optimizer, *pair)]:
-        warnings.warn(f"{differences[0]}; the run goes on with the value here", stacklevel=2)
+    if differences := dict(item for pair in pairs[::-1] for item in _differences(optimizer, *pair)):
+        said = "; ".join(differences.values())
+        warnings.warn(f"{said}; the run goes on with the value here", stacklevel=2)
 
     optimizer.init_parameters_data()
     for entry, saved in pairs:
@@ -101,6 +102,10 @@ def _paired(optimizer: Optimizer, found: list[_Saved], names: Any) -> list[tuple
         raise ValueError(f"the state_dict has {len(found)} parameters, but got {len(listed)} names")
     if twice := [name for name, count in Counter(listed).items() if count > 1]:
         raise ValueError(f"names has {twice[0]} more than once")
+    groups = {id(saved.group): saved.group for saved in found}.values()
+    theirs = [name for group in groups for name in group.get("param_names", ())]
+    if theirs != listed and sorted(theirs) == sorted(listed):
+        raise ValueError("names has the state_dict's own param_names, but in another order")
     entries = {entry.name: entry for entry in optimizer.entries if entry.rule is not None}
     pairs = []
     for name, saved in zip(listed, found):
@@ -173,15 +178,25 @@ def _steps(pairs: Sequence[tuple[Entry, _Saved]]) -> int | None:
     return most
 
 
-def _differences(optimizer: Optimizer, entry: Entry, saved: _Saved) -> Iterator[str]:
+def _differences(optimizer: Optimizer, entry: Entry, saved: _Saved) -> Iterator[tuple[str, str]]:
+    """The name of each setting that differs, and what to say of it."""
     keys = ("betas", "eps") if saved.kind is AdamRule else ("momentum", "nesterov")
     ours = {key: getattr(entry.rule, key) for key in keys}
     decay = optimizer.weight_decay[entry.index] if optimizer.is_group else optimizer.weight_decay
     if isinstance(decay, Tensor):  # and not a schedule
         ours["weight_decay"] = float(f"{float(decay):.6g}") if entry.decays else 0.0
+    if isinstance(rule := entry.rule, MuonRule):
+        triples = rule.newton_schulz.triples
+        ours |= {"ns_steps": len(triples), "ns_coefficients": triples[0]}
+        scaling = "match_adamw" if saved.group["adjust_lr_fn"] == "match_rms_adamw" else "original"
+        if rule.scaling != scaling:
+            yield (
+                "scaling",
+                f"{entry.name} has scaling={rule.scaling} here, and {scaling} in PyTorch",
+            )
     for key, value in ours.items():
         if not np.allclose(theirs := saved.group.get(key, value), value, rtol=1e-5, atol=0):
-            yield f"{entry.name} has {key}={value} here, and {theirs} in PyTorch"
+            yield key, f"{entry.name} has {key}={value} here, and {theirs} in PyTorch"
 
 
 def _values(entry: Entry, saved: _Saved, slot: str) -> np.ndarray:

@@ -28,7 +28,7 @@ class Objective(nn.Cell):
         self.loss_keys, self.weight_key = _listed(loss_keys), weight_key
         name = weight_key if isinstance(weight_key, str) else ""
         self.counted = name.removesuffix(_SHIFT)
-        self._shifted, self._is_mask = self.counted != name, "mask" in name
+        self._shifted, self._is_mask = self.counted != name, self.counted.endswith("mask")
 
     def construct(self, names: tuple[str, ...], *inputs: Any) -> tuple[Tensor, Any]:
         outputs = call(self.network, names, inputs)

@@ -123,9 +123,10 @@ class Update(nn.Cell):
 
 def _is_graph_code(optimizer: Adapter, rate: Rate) -> bool:
     """An optimizer or a schedule of the user's own may be Python that only PyNative can run."""
-    cells = (cell for top in (optimizer.cell, rate) for _, cell in top.cells_and_names())
-    packages = {type(cell).construct.__module__.partition(".")[0] for cell in cells}
-    return packages <= {"ms_optim", "mindspore"}
+    kinds = {type(cell) for top in (optimizer.cell, rate) for _, cell in top.cells_and_names()}
+    methods = (method for kind in kinds for method in (kind.construct, kind.__call__))
+    packages = {method.__module__.partition(".")[0] for method in methods}
+    return packages <= {"ms_optim", "mindspore"} and getattr(optimizer.cell, "compiles", True)
 
 
 def _zero_if(frozen: bool, grad: Tensor) -> Tensor:

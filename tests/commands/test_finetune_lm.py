@@ -9,7 +9,6 @@ import socket
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -114,11 +113,7 @@ def test_an_adapter_gives_pytorch_the_same_loss_and_peft_the_same_logits(
         key for path in Path().glob("*/checkpoints/*/*.safetensors") for key in load_file(path)
     ]
     assert {"lora" in key for key in saved if key.startswith("model/")} == {True}
-    if not find_spec("peft"):  # of the adapters extra
-        return
-
-    import peft
-
+    peft = pytest.importorskip("peft", reason="the loss agrees; the logits need the adapters extra")
     pretrained, rank = Pretrained(str(model)), int(flags[1])
     ours = GPT2(pretrained.config, pretrained.weights, lora=LoRA(rank, {2: 4, 3: 4.5}[rank]))
     weights = load_weights("finetune_lm/checkpoints", average=rank == 3, trainable_only=True)

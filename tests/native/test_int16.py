@@ -55,6 +55,13 @@ def test_the_rational_method_takes_it_and_stays_within_two_percent(each_kernel, 
         assert error(result, raw.exactly(x, "rational")) < 2e-2, name
 
 
+def test_constant_blocks_are_the_rational_methods_worst_input_in_it(each_kernel):
+    x = np.kron([[0.7, 0.5], [1, 1]], np.ones((128, 256))).astype(np.float32)
+    for precision, bound in (("float32", 2e-2), ("int16", 0.1)):
+        result = raw.orthogonalize(each_kernel, x, precision, "rational")
+        assert error(result, raw.exactly(x, "rational")) < bound
+
+
 @pytest.mark.parametrize("name", SETS)
 @given(st.integers(32, 400), st.integers(32, 900), st.floats(0.2, 1), st.integers(0, 100))
 @example(rows=225, columns=684, level=1.0, seed=0)
@@ -81,10 +88,17 @@ def test_a_long_iteration_does_not_blow_up_its_early_rounding(each_kernel, shape
 @pytest.mark.parametrize("precision", ["float32", "int16"])
 @pytest.mark.parametrize("shape", [(266, 271), (512, 512)])
 @pytest.mark.parametrize("steps", [resolve("deepseek_v4"), resolve("jordan", 8)], ids=["10", "8"])
-def test_a_long_iteration_keeps_the_rank_of_repeated_rows(each_kernel, shape, precision, steps):
+@pytest.mark.parametrize("instructions", ["avx512", *KERNELS])
+def test_a_long_iteration_keeps_the_rank_of_repeated_rows(
+    library, instructions, shape, precision, steps
+):
+    if instructions not in library.supported:
+        pytest.skip(f"this processor lacks {instructions}")
+    library.use_instructions(instructions)
+    library.use_int16_above(96)
     x = np.tile(normal(shape[1:]), (shape[0], 1))
     exact = x * oracle.landing(1.0, steps) / np.linalg.norm(x.astype(float))
-    assert error(raw.orthogonalize(each_kernel, x, precision, steps), exact) < 2e-2
+    assert error(raw.orthogonalize(library, x, precision, steps), exact) < 2e-2
 
 
 @pytest.mark.parametrize("name", ["jordan", "deepseek_v4", "rational"])

@@ -53,6 +53,11 @@ def test_hard_inputs_stay_within_two_percent(backend, shape):
     assert max(map(error, rational(batch, backend), exact(batch))) < 2e-2
 
 
+def test_a_large_matrix_of_equal_entries_stays_within_two_percent(backend):
+    x = np.ones((1536, 1536))
+    assert error(rational(x, backend), x / 1536 * oracle.landing(1.0, method="rational")) < 2e-2
+
+
 def test_a_million_equal_terms_do_not_break_the_factorisation(backend):
     x = np.outer([1, 0.37, 0.81], np.ones(1 << 20))
     assert error(rational(x, backend), exact(x)) < 2e-2

@@ -83,6 +83,12 @@ def test_muon_takes_the_states_of_pytorchs_muon_and_of_its_adamw(library):
     assert bias < 1e-5
 
 
+def test_each_setting_of_pytorchs_muon_that_differs_is_named():
+    params, _, (theirs,) = begun(lambda twins: torch.optim.Muon(twins[:2], ns_steps=3))
+    with pytest.warns(UserWarning, match="match_adamw here, and original.*ns_steps=5 here, and 3"):
+        load_torch_state(Muon(params), theirs.state_dict(), NAMES[:2])
+
+
 def test_bfloat16_and_arrays_load_and_other_settings_and_counts_warn():
     params, _, (theirs,) = begun(torch.optim.AdamW, dtype=torch.bfloat16)
     saved = theirs.state_dict()
@@ -119,6 +125,7 @@ def l2(twins):
         ({"theirs": torch.optim.RAdam}, "not of torch.optim"),
         ({"theirs": l2}, "adam_w_mode=False"),
         ({"ours": Muon}, "up.weight has the rule Muon here, and Adam in PyTorch"),
+        ({"theirs": lambda twins: torch.optim.AdamW(zip(NAMES[::-1], twins))}, "in another order"),
         ({"ours": Lamb}, "the rule Lamb here"),
         ({"ours": lambda params: AdamW(params, amsgrad=True)}, "amsgrad=True here"),
         ({"ours": nn.AdamWeightDecay}, "one of ms_optim's"),

@@ -24,6 +24,10 @@ HARMLESS = {
     # None is each of these as before, unless the new --lora is given.
     "command finetune-lm --optimizer 'muon' has another default",
     "command finetune-lm --learning_rate 0.0002 has another default",
+    # None compiles and reports rank 0 as before, and also measures the other stages' memory.
+    "command dry-run --rank 0 has another default",
+    # None tells that the flag was not given, and is "jordan" with Newton–Schulz.
+    "command train-lm --ns_coefficients 'jordan' has another default",
 }
 
 

@@ -18,7 +18,7 @@ class Scaled(nn.Cell):
         super().__init__()
         self.w = Parameter(np.ones(1, np.float32), "w")
 
-    def construct(self, x, labels=None, attention_mask=None, items=None):
+    def construct(self, x, labels=None, attention_mask=None, items=None, masked_labels=None):
         return (self.w * x).sum(), self.w * x
 
 
@@ -36,6 +36,7 @@ def descent(weight_key):
         ("attention_mask", (LABELS > 0).astype(np.int64), 2),
         ("attention_mask[:, 1:]", np.ones((2, 3), np.float32), 4),
         ("items", np.int32(7), 7),
+        ("masked_labels", np.array([[2054, -100, -100, 7592]]), 2),
         ("items", 7, 7),
     ],
 )

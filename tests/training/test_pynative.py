@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from mindspore import Parameter, ParameterTuple, Tensor, mint, nn
 
-from ms_optim import AdamW, Lion, Muon, TrainStep
+from ms_optim import AdamW, Lion, Muon, Optimizer, Rule, TrainStep
 from ms_optim.optimizers.lion import LionRule
 from ms_optim.schedules import MultiStepLR
 from tests.support import array, error, gradients, normal, parameters, tensors
@@ -68,6 +68,50 @@ def test_one_compile_outlasts_new_rates_and_weights_and_matches_the_kernel(
     assert abs(results[0][0] - starts[0]).max() < 0.1 > abs(results[0][1] - starts[1]).max()
     for ours, kernels, first in zip(*results, starts):
         assert error(ours, kernels, first) < 1e-3
+
+
+class Noise(Rule):
+    def update(self, p, g, state, lr, wd, step):
+        return p * 0 + Tensor(np.random.rand(), ms.float32), ()
+
+
+class Masked(AdamW):
+    def __call__(self, grads):
+        return super().__call__([g * 0 for g in grads])
+
+
+@pytest.mark.parametrize("in_step", [False, True])
+def test_a_rule_that_draws_in_python_draws_at_each_update(compiles, in_step):
+    network, seen = Sums(), set()
+    optimizer = Optimizer(network.trainable_params(), Noise())
+    step = TrainStep(network, optimizer)
+    for _ in range(2):
+        step(Tensor([1.0])) if in_step else optimizer(tensors(gradients(network.weights, 0)))
+        seen.add(array(network.weights[0]).flat[0])
+    assert (len(seen), compiles) == (2, [])
+
+
+def test_a_step_goes_through_an_optimizers_own_call(compiles):
+    network = Sums()
+    before = array(network.weights[0])
+    TrainStep(network, Masked(network.trainable_params(), 1.0))(Tensor([1.0]))
+    np.testing.assert_array_equal(array(network.weights[0]), before)
+
+
+def test_a_compiled_update_goes_on_from_a_loaded_checkpoint(compiles, tmp_path):
+    network = Sums()
+    step = TrainStep(network, Lion(network.trainable_params(), 0.5))
+    step(Tensor([1.0]))
+    step.save_checkpoint(tmp_path)
+    runs = []
+    for _ in range(2):
+        step(Tensor([-0.01]))
+        runs.append(
+            [array(param) for param in (*network.weights, *step.optimizer.get_parameters())]
+        )
+        step.load_checkpoint(tmp_path)
+    np.testing.assert_equal(*runs)
+    assert compiles.count("Apply") == 1
 
 
 def test_a_subclass_of_a_stackable_rule_sees_one_parameter_at_a_time(compiles):

@@ -42,9 +42,9 @@ class Stage:
 
     def covers(self, other: "Stage") -> bool:
         """Whether it holds at least as much as `other` of all that layers take."""
-        return all(ours >= theirs for ours, theirs in zip(self._load(), other._load()))
+        return all(ours >= theirs for ours, theirs in zip(self.load(), other.load()))
 
-    def _load(self) -> tuple[float, ...]:
+    def load(self) -> tuple[float, ...]:
         return len(self.layers), len(self.layers) - self.dense, self.kept, self.in_flight
 
 
