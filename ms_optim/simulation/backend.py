@@ -4,6 +4,7 @@ The back end selects kernels, orders them and allocates their memory as on a dev
 none. So its peak is real, and every value is garbage.
 """
 
+import atexit
 import gc
 import json
 import logging
@@ -17,6 +18,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
+from os import _exit
 from pathlib import Path
 from typing import TypeVar
 
@@ -123,13 +125,29 @@ def _run_as_main(report: str, script: str, *arguments: str) -> None:
     _start()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # the back end turns Ctrl-C into it
     sys.argv[:], sys.path[0] = [script, *arguments], os.path.dirname(os.path.abspath(script))
+    status = 1
+    atexit.register(lambda: _leave(status))  # after the script's own handlers
     try:
         runpy.run_path(script, run_name="__main__")
+        status = 0
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        status = 128 + signal.SIGINT
+    except SystemExit as end:
+        status = end.code if isinstance(end.code, int) else int(end.code is not None)
+        raise
     finally:
         if ms.get_context("device_target") == "Ascend":
             Path(report).write_text(json.dumps(asdict(device_memory())))
+
+
+def _leave(status: int) -> None:
+    """Skip MindSpore's teardown, in which 2.10 frees memory that it only pretended to allocate."""
+    gc.collect()  # which closes the script's files
+    logging.shutdown()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    _exit(status)
 
 
 if __name__ == "__main__":

@@ -135,7 +135,8 @@ from pathlib import Path
 def wait():
     try:
         Path(__file__).with_name("started").touch()
-        time.sleep(1000)
+        for _ in range(10_000):  # a signal that another thread takes wakes no sleep
+            time.sleep(0.1)
     finally:
         time.sleep(1)
         Path(__file__).with_name("ended").touch()
@@ -173,8 +174,10 @@ def interrupted(folder, code, *arguments):
     return own.returncode, out
 
 
+@pytest.mark.slow
 def test_ctrl_c_lets_a_simulated_script_end_and_gives_its_peak(ascend_backend, tmp_path):
-    code = "    import mindspore\n    held = mindspore.mint.zeros(5 << 18)\n    wait()"
+    code = "    import mindspore\n    held = mindspore.mint.zeros(5 << 18)\n"
+    code += "    mindspore.runtime.synchronize()\n    wait()"
     status, out = interrupted(tmp_path, code, "-m", "ms_optim", "simulate")
     assert (status, (tmp_path / "ended").exists()) == (130, True)
     assert re.search(r"status 130: 5(\.0)? MiB", out)
