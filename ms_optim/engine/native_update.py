@@ -100,6 +100,7 @@ class _Writer:
             "gradient": 1 + index,
             "rate": (self.first_setting + self.settings.rates[index], 0.0),
             "decay": (decay, 0.0),
+            "missed": 0,
             "master": self._hold(None if master is weight else master),
             "moments": [self._moment(moment) for moment in self.state.moments[index]],
             "direction": NONE,

@@ -37,10 +37,11 @@ def exactly(x, name):
     )
 
 
-def step(library, rule, weight, gradient, descriptor=NONE, rows=None):
+def step(library, rule, weight, gradient, descriptor=NONE, rows=None, missed=0):
     """One step at a rate of 0.1, with AMSGrad and NorMuon; the moments are in a file if given."""
     moments = [np.zeros(weight.shape, np.float32) for _ in range(4)]
     neurons, (count, status, result) = np.zeros(len(weight), np.float32), np.zeros((3, 1), np.int32)
+    count += missed  # so that it is this entry's first step
     half, used = weight.dtype != np.float32, {"adam": 3, "lamb": 2, "muon": 1}[rule]
     in_file = [(NONE, {"offset": 4 * n * weight.size, "dtype": "float32"}) for n in range(used)]
     height, width = rows or len(weight), weight.shape[1]
@@ -57,6 +58,7 @@ def step(library, rule, weight, gradient, descriptor=NONE, rows=None):
         "gradient": 2,
         "rate": (NONE, 0.1),
         "decay": (NONE, 0.0),
+        "missed": missed,
         "master": 6 if half else NONE,
         "moments": [3, 4, 5][:used] if descriptor < 0 else in_file,
         "direction": NONE,
@@ -100,7 +102,7 @@ def check_everything(library, shapes=SHAPES):
         ]:
             expected = kind(start, learning_rate=0.1, weight_decay=0, **options).step(x)
             weight, half = start.copy(), start.astype(np.float16)
-            step(library, rule, weight, x)
+            step(library, rule, weight, x, missed=7)
             np.testing.assert_allclose(weight, expected, atol=1e-5)
             with tempfile.TemporaryFile() as file:
                 file.truncate(12 * x.size)

@@ -54,9 +54,9 @@ void adam_chunk(const Entry& entry, const AdamSettings& settings, float m_factor
 
 }  // namespace
 
-void update_adam(const Entry& entry, const AdamSettings& settings, Size step) {
-  const float m_factor = 1 / correction(settings, settings.beta1, step);
-  const float root_factor = 1 / std::sqrt(correction(settings, settings.beta2, step));
+void update_adam(const Entry& entry, const AdamSettings& settings) {
+  const float m_factor = 1 / correction(settings, settings.beta1, entry.step);
+  const float root_factor = 1 / std::sqrt(correction(settings, settings.beta2, entry.step));
   const auto rule = settings.amsgrad
                         ? (settings.decoupled ? adam_chunk<true, true> : adam_chunk<true, false>)
                         : (settings.decoupled ? adam_chunk<false, true> : adam_chunk<false, false>);
@@ -68,7 +68,7 @@ void update_adam(const Entry& entry, const AdamSettings& settings, Size step) {
 
 // Two passes, since the trust ratio needs the whole update's norm. The second works the update
 // out again, which costs less than keeping it.
-void update_lamb(const Entry& entry, const AdamSettings& settings, Size step) {
+void update_lamb(const Entry& entry, const AdamSettings& settings) {
   const Size size = entry.gradient.size, chunks = ceil_div(size, kChunk);
   const Mean first(settings.beta1), second(settings.beta2);
   const float inside = settings.eps_inside_sqrt ? settings.eps : 0;
@@ -110,8 +110,9 @@ void update_lamb(const Entry& entry, const AdamSettings& settings, Size step) {
       squares == 0 || update_squares == 0
           ? 1
           : std::clamp(std::sqrt(squares / update_squares), settings.min_trust, settings.max_trust);
-  const float rate = entry.rate * trust * std::sqrt(correction(settings, settings.beta2, step)) /
-                     correction(settings, settings.beta1, step);
+  const float rate = entry.rate * trust *
+                     std::sqrt(correction(settings, settings.beta2, entry.step)) /
+                     correction(settings, settings.beta1, entry.step);
   parallel_for(chunks, [&](Size index) {
     const Size offset = index * kChunk, count = nth_range(index, kChunk, size).size();
     const Entry::Buffers buffers = entry.buffers();

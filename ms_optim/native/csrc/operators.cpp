@@ -28,15 +28,14 @@ void run_all(std::vector<Task>& tasks) {
 }
 
 void update_all(const Plan& plan) {
-  const Size step = Size{*plan.step} - plan.first_step + 1;
   std::vector<Task> tasks;
   for (const Entry& entry : plan.entries) {
     const double size = entry.gradient.size;
     const Rule& rule = *entry.rule;
     if (rule.kernel == Kernel::kAdam) {
-      tasks.push_back({size, [&] { update_adam(entry, rule.adam, step); }});
+      tasks.push_back({size, [&] { update_adam(entry, rule.adam); }});
     } else if (rule.kernel == Kernel::kLamb) {
-      tasks.push_back({size, [&] { update_lamb(entry, rule.adam, step); }});
+      tasks.push_back({size, [&] { update_lamb(entry, rule.adam); }});
     } else if (entry.direction) {
       tasks.push_back({size, [&] { update_momentum(entry, rule.muon); }});
     } else {

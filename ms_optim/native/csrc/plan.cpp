@@ -28,6 +28,7 @@ class Reader {
   Plan plan() {
     Plan plan{};
     plan.step = at("step").counter();
+    require(plan.step, "the plan has no step counter");
     plan.first_step = at("first_step").within(-1, 0);
     plan.status = at("status").counter();
     file_ = plan.file = {static_cast<int>(at("descriptor").within(-1, INT32_MAX))};
@@ -106,6 +107,7 @@ class Reader {
     require(entry.gradient.same_shape(weight), "a gradient's shape is not its weight's");
     entry.rate = at("rate").scalar();
     entry.decay = at("decay").scalar();
+    entry.step = *plan.step - plan.first_step + 1 - at("missed").within(INT32_MIN, INT32_MAX);
     entry.weight.master = at("master").like(weight);
     Moment* moments[] = {&entry.m, &entry.v, &entry.max_v};
     const Size needed = is_muon ? 1 : entry.rule->adam.amsgrad ? 3 : 2;
@@ -225,11 +227,7 @@ Entry::Buffers Entry::buffers() const {
   return {first, first + chunk, first + 2 * chunk, first + 3 * chunk};
 }
 
-Plan read_plan(const Arguments& arguments) {
-  Plan plan = Reader(arguments).plan();
-  require(plan.step, "the plan has no step counter");
-  return plan;
-}
+Plan read_plan(const Arguments& arguments) { return Reader(arguments).plan(); }
 
 Iteration read_iteration(const Arguments& arguments) { return Reader(arguments).iteration(); }
 

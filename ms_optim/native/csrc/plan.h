@@ -9,7 +9,7 @@
 
 namespace mso {
 
-constexpr Size kPlanVersion = 2;
+constexpr Size kPlanVersion = 3;
 
 enum class Kernel { kAdam, kLamb, kMuon };
 
@@ -52,6 +52,7 @@ struct Entry {
   Tensor gradient;
   Moment m, v, max_v;
   float rate, decay;
+  Size step;         // its own count of updates, with this one
   float* direction;  // if given, Muon only advances its momentum and writes this
   std::vector<Matrix> matrices;
 
@@ -71,7 +72,7 @@ struct Plan {
   std::vector<Entry> entries;
 };
 
-// The encoded plan is the first argument.
+// The encoded plan is the first argument. Python may overwrite it between two calls.
 Plan read_plan(const Arguments& arguments);
 Iteration read_iteration(const Arguments& arguments);
 

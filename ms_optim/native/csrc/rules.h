@@ -5,9 +5,8 @@
 
 namespace mso {
 
-// `step` counts from 1.
-void update_adam(const Entry& entry, const AdamSettings& settings, Size step);
-void update_lamb(const Entry& entry, const AdamSettings& settings, Size step);
+void update_adam(const Entry& entry, const AdamSettings& settings);
+void update_lamb(const Entry& entry, const AdamSettings& settings);
 void update_muon(const Entry& entry, const Matrix& matrix, const MuonSettings& settings);
 // Only Muon's first stage, for a parameter whose matrices are gathered or split in the graph.
 void update_momentum(const Entry& entry, const MuonSettings& settings);
