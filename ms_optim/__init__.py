@@ -41,7 +41,7 @@ _MODULES = {
         "WithWarmup",
     ),
     "training": ("LossScale", "TrainStep", "freeze", "unfreeze"),
-    "training.checkpoint": ("export_weights", "load_weights"),
+    "checkpoint": ("export_weights", "load_weights"),
     "configs": ("from_config",),
     "swap": ("SwapConfig", "SwapManager", "SwapRunningStage"),
     "trainer": (

@@ -10,9 +10,9 @@ from mindspore import Parameter, nn
 from safetensors.numpy import load_file
 
 from ms_optim.benchmarks.timing import alternate
+from ms_optim.checkpoint import export_weights
 from ms_optim.optimizers import AdamW
 from ms_optim.training import TrainStep
-from ms_optim.training.checkpoint import export_weights
 
 
 def times(counts: tuple[int, ...], rounds: int) -> dict[str, list[float]]:

@@ -9,6 +9,7 @@ import mindspore as ms
 from mindspore import Tensor, nn
 
 from ms_optim import files
+from ms_optim.checkpoint import export_weights, load_weights
 from ms_optim.lm.gpt2 import GPT2
 from ms_optim.lm.lora import LoRA, write_adapter
 from ms_optim.lm.passages import Passage, collate
@@ -26,7 +27,6 @@ from ms_optim.trainer import (
     OptimizerHook,
     Trainer,
 )
-from ms_optim.training.checkpoint import export_weights, load_weights
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,7 @@ class Weights(Mapping[str, np.ndarray]):
         key = self._keys[name]
         if self._file.get_slice(key).get_dtype() != "BF16":
             return self._file.get_tensor(key).astype(np.float32, copy=False)
-        from ms_optim.training.checkpoint.tensor_file import TensorReader  # this loads MindSpore
+        from ms_optim.checkpoint.tensor_file import TensorReader  # this loads MindSpore
 
         with closing(TensorReader()) as reader:  # the library has no bfloat16 for NumPy
             return reader.read(self._path, key, np.dtype(np.float32))

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import Tensor, ops
 
 from ..tensors import cast
@@ -24,6 +25,17 @@ from .groups import group_name, on_cpu, rank, world_size
 def needs_all_reduce(ranks: Sequence[int]) -> bool:
     """Whether AllReduce is the only collective that runs over `ranks`."""
     return on_cpu() and len(ranks) < world_size()
+
+
+def from_first(values: np.ndarray, replicas: Sequence[int]) -> np.ndarray:
+    """The array of the first of these ranks. Other types than float32 travel byte by byte."""
+    flat = values.reshape(-1)
+    if values.dtype != np.float32:
+        octets = from_first(flat.view(np.uint8).astype(np.float32), replicas)
+        return octets.astype(np.uint8).view(values.dtype).reshape(values.shape)
+    # A sum with zeros works in any group, whichever way a back end numbers a group's root.
+    own = Tensor(flat if rank() == replicas[0] else np.zeros_like(flat))
+    return ops.AllReduce(group=group_name(replicas))(own).asnumpy().reshape(values.shape)
 
 
 def zeros(zero: Tensor, dtype: Any, count: int) -> Tensor:

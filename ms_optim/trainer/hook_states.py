@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .. import checkpoint
 from ..parallel import world_size
 from ..parallel.agreement import together
-from ..training import checkpoint
 from .hook import Hook, overrides
 
 

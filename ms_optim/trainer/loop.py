@@ -10,11 +10,11 @@ from typing import Any
 
 from mindspore import Tensor, nn
 
-from .. import checks, files
+from .. import checkpoint, checks, files
 from ..parallel import data_parallel, rank
 from ..parallel.agreement import all_or_none, failing_together, in_collectives, meet, together
 from ..swap import SwapConfig, SwapManager
-from ..training import TrainStep, checkpoint
+from ..training import TrainStep
 from . import hook_states
 from .batches import Batcher, Position, arguments, size_of
 from .data import loader

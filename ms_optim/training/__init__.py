@@ -1,4 +1,4 @@
-"""The compiled training step, loss scaling, checkpoints and DeepSpeed configs."""
+"""The compiled training step, loss scaling and freezing."""
 
 from .freezing import freeze, unfreeze
 from .loss_scale import LossScale

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from mindspore import Parameter, Tensor, nn
 
+from ..engine.adapter import Adapter
 from ..model.routing import MAX_LOGITS
 from ..tensors import overwrite, widen
-from .adapter import Adapter
 from .precision import NORMS
 
 _MARK = "ms_optim_frozen"

@@ -6,8 +6,8 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, nn
 
 from .. import aclnn
+from ..engine.adapter import Adapter
 from ..engine.sources import Source
-from .adapter import Adapter
 
 
 class Rate(nn.Cell):

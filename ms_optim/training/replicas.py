@@ -5,14 +5,14 @@ import math
 from collections.abc import Sequence
 
 import mindspore as ms
-import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from ..engine.adapter import Adapter
 from ..engine.arguments import FLOATS
 from ..model.routing import MAX_LOGITS
-from ..parallel import ShardLayout, group_name, rank
+from ..parallel import ShardLayout, group_name
+from ..parallel.collectives import from_first
 from ..tuples import pick
-from .adapter import Adapter
 
 
 def _by_replicas(layouts: Sequence[ShardLayout]) -> dict[tuple[int, ...], tuple[int, ...]]:
@@ -86,17 +86,6 @@ def broadcast(weights: Sequence[Parameter], layouts: Sequence[ShardLayout]) -> N
         if len(layout.replicas) > 1:
             value = weight.init_data().astype(ms.float32).asnumpy()
             weight.set_data(Tensor(from_first(value, layout.replicas)))
-
-
-def from_first(values: np.ndarray, replicas: Sequence[int]) -> np.ndarray:
-    """The array of the first of these ranks. Other types than float32 travel byte by byte."""
-    flat = values.reshape(-1)
-    if values.dtype != np.float32:
-        octets = from_first(flat.view(np.uint8).astype(np.float32), replicas)
-        return octets.astype(np.uint8).view(values.dtype).reshape(values.shape)
-    # A sum with zeros works in any group, whichever way a back end numbers a group's root.
-    own = Tensor(flat if rank() == replicas[0] else np.zeros_like(flat))
-    return ops.AllReduce(group=group_name(replicas))(own).asnumpy().reshape(values.shape)
 
 
 def _flat(value: Tensor) -> Tensor:

@@ -13,14 +13,18 @@ from .. import checks
 from .._mindspore.dicts import differentiable_dicts
 from .._mindspore.draws import warn_of_eager_draws
 from .._mindspore.graphs import in_pynative
+from ..checkpoint import model_state
+from ..checkpoint.saving import Counts, Saver
+from ..checkpoint.state import StepTensors
+from ..engine.adapter import adapt
 from ..engine.rates import Rates
 from ..files import PathLike
 from ..parallel import shapes_are_global, world_size
 from ..parallel.agreement import failing_together, in_collectives, meet, together
+from ..signals import handlers_deferred
 from ..tensors import overwrite
-from . import graphs, model_state, replicas
-from .accumulation import Accumulator
-from .adapter import adapt
+from . import graphs, replicas
+from .accumulation import Accumulator, new_sums
 from .buffers import Buffers
 from .freezing import FrozenWeights, LayerModes, put_back
 from .gradients import Gradients, Objective, unpack
@@ -31,8 +35,6 @@ from .monitor import Monitor
 from .moving_average import MovingAverage
 from .precision import check_amp, half_precision
 from .rate import Rate
-from .saving import Counts, Saver
-from .signals import handlers_deferred
 from .update import Update
 
 _DIFFERENTIATING = graphs.Whole, graphs.Backward
@@ -141,7 +143,7 @@ class TrainStep:
             norms = self._update.grad_norms
             self.layer_stats = LayerStats(adapter.weights, norms, layer_stats_every)
         self.monitor = Monitor(self._update, self._scaler, self.rates, adapter.weights, log_every)
-        self._saver = Saver(network, adapter, self._update, self._accumulator, self._average)
+        self._saver = Saver(network, adapter, self._tensors())
         self._replicas_agree = world_size() == 1
         self._sharded = any(layout.sharded for layout in adapter.layouts)
         self._is_first = Tensor(False), Tensor(True)
@@ -245,7 +247,8 @@ class TrainStep:
             self._adapter.check()
             meet("a save")
             self._align_replicas()
-            return self._saver.save(directory, tag, self._counts(), client_state, exclude)
+            sums = self._accumulator.sums or self._accumulator.held
+            return self._saver.save(directory, tag, self._counts(), sums, client_state, exclude)
 
     def load_checkpoint(
         self,
@@ -267,8 +270,16 @@ class TrainStep:
             self._require_own_weights("load")
             whole = checks.flag("load_optimizer_states", load_optimizer_states)
         meet("a load")
-        with self._saver.loading(directory, tag, self._counts(), whole, check) as loaded:
-            counts, client_state = loaded
+        total = self._accumulator
+
+        def room() -> Sequence[Tensor]:
+            return total.sums or new_sums(self._adapter.weights)
+
+        with self._saver.loading(directory, tag, self._counts(), room, whole, check) as loaded:
+            counts, sums, client_state = loaded
+            if not sums:
+                total.discard()
+            total.held = () if total.active else tuple(Tensor(s.asnumpy()) for s in sums)
             self.global_steps, self.pending = counts.global_steps, counts.pending
             self._replicas_agree = True
         return client_state
@@ -475,6 +486,22 @@ class TrainStep:
             raise RuntimeError(
                 f"cannot {action} inside evaluating(), where the weights are their moving average"
             )
+
+    def _tensors(self) -> StepTensors:
+        update, scaler, average = self._update, self._scaler, self._average
+        return StepTensors(
+            progress=(update.skipped, update.grad_norm),
+            mean_loss=update.mean_loss,
+            position=self._rate.position,
+            scale=scaler.scale,
+            minimum_scale=scaler.minimum,
+            scaler=(scaler.good_updates, scaler.overflows) if scaler.dynamic else (),
+            totals=(self._accumulator.loss, self._accumulator.weight),
+            statistics=self._buffers.live,
+            kept=self._buffers.kept,
+            averages=() if average is None else average.averages,
+            averaged=None if average is None else average.count,
+        )
 
     def _counts(self) -> Counts:
         weight_key = self.objective.weight_key

@@ -7,12 +7,12 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from .. import aclnn
+from ..engine.adapter import Adapter
 from ..engine.optimizer import Optimizer
 from ..offload.moments import InFile
 from ..parallel import ShardLayout
 from ..tensors import cast, widen
 from ..tuples import each
-from .adapter import Adapter
 from .buffers import Buffers
 from .loss_scale import Scaler
 from .norm import GlobalNorm

@@ -11,10 +11,9 @@ import pytest
 from mindspore import Parameter, nn
 from safetensors.numpy import load_file
 
-from ms_optim import AdamW, TrainStep, export_weights, load_weights
+from ms_optim import AdamW, TrainStep, checkpoint, export_weights, load_weights
+from ms_optim.checkpoint import Item, writing
 from ms_optim.parallel import ShardLayout
-from ms_optim.training import checkpoint
-from ms_optim.training.checkpoint import Item, writing
 from tests.support import array, normal
 from tests.training.buffered import Buffered
 from tests.training.nets import Mlp, assert_same_bits, grads, snapshot

@@ -18,11 +18,11 @@ from ms_optim import (
     Hook,
     TrainStep,
     build_trainer,
+    checkpoint,
     from_config,
     load_weights,
 )
 from ms_optim.parallel.agreement import together
-from ms_optim.training import checkpoint
 from tests.support import array
 from tests.trainer.test_resume import Counting, Drawing, Echo, Seen, echoing, numbers
 from tests.trainer.test_trainer import items, trainer_of

@@ -18,7 +18,7 @@ from mindspore import Parameter, Tensor, nn
 from mindspore.communication import create_group, init
 
 import ms_optim
-from ms_optim import Offload, TrainStep
+from ms_optim import Offload, TrainStep, checkpoint
 from ms_optim.benchmarks import ascend
 from ms_optim.parallel import groups
 from ms_optim.simulation import (
@@ -29,7 +29,6 @@ from ms_optim.simulation import (
     launched_kernels,
     on_ascend,
 )
-from ms_optim.training import checkpoint
 from tests.commands.conftest import command, refusal  # noqa: F401
 from tests.msrun import ROOT
 from tests.simulation import networks

@@ -19,9 +19,8 @@ from pathlib import Path
 import mindspore as ms
 import numpy as np
 
-from ms_optim import AdamW, TrainStep
-from ms_optim.training import checkpoint
-from ms_optim.training.checkpoint import writing
+from ms_optim import AdamW, TrainStep, checkpoint
+from ms_optim.checkpoint import writing
 from tests.training.nets import Linear
 
 SHARED, PRUNED = "best", ("early", "late")

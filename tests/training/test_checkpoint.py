@@ -16,7 +16,7 @@ from mindspore import nn
 from safetensors.numpy import load_file, save_file
 
 from ms_optim import AdamW, Lamb, MultiStepLR, Muon, TrainStep, load_weights
-from ms_optim.training.checkpoint import tensor_file
+from ms_optim.checkpoint import tensor_file
 from tests.msrun import msrun, run_python
 from tests.optimizers.cases import OPTIMIZERS
 from tests.support import array

@@ -12,8 +12,7 @@ import mindspore as ms
 import numpy as np
 import pytest
 
-from ms_optim import AdamW, CheckpointHook, Hook, Trainer, TrainStep
-from ms_optim.training import checkpoint
+from ms_optim import AdamW, CheckpointHook, Hook, Trainer, TrainStep, checkpoint
 from tests.msrun import run_python
 from tests.support import array
 from tests.training import race_worker

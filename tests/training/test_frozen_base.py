@@ -12,9 +12,9 @@ from hypothesis.extra.numpy import array_shapes
 from mindspore import Parameter, Tensor, nn
 
 from ms_optim import AdamW, CheckpointHook, Trainer, TrainStep, export_weights, load_weights
+from ms_optim.checkpoint import tensor_file
+from ms_optim.checkpoint.frozen_base import checksum
 from ms_optim.commands import main
-from ms_optim.training.checkpoint import tensor_file
-from ms_optim.training.frozen_base import checksum
 from tests.support import array, normal
 from tests.training.nets import Mlp, assert_same_bits, batch, snapshot
 

@@ -10,9 +10,9 @@ from mindspore import nn
 from mindspore.communication import get_rank
 
 from ms_optim import TrainStep
+from ms_optim.checkpoint import Item
+from ms_optim.checkpoint.frozen_base import FrozenBase
 from ms_optim.parallel import ShardLayout
-from ms_optim.training.checkpoint import Item
-from ms_optim.training.frozen_base import FrozenBase
 from ms_optim.training.norm import GlobalNorm
 from tests.support import array, normal
 from tests.training.language import Bigram, sentences, whole_batch

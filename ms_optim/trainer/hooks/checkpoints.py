@@ -4,10 +4,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ... import checks
+from ... import checkpoint, checks
 from ...parallel import rank
 from ...parallel.agreement import together
-from ...training import checkpoint
 from ..hook import PeriodicHook, overrides, priority
 from .evaluation import MetricHook
 from .optimization import LrSchedulerHook

@@ -12,7 +12,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from ...parallel import rank
+from ..parallel import rank
 from .layout import Item, stored_type
 from .tensor_file import can_store
 

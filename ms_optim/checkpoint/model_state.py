@@ -11,14 +11,13 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from .._mindspore.prefixes import prefixes_names
+from ..engine.adapter import Adapter
 from ..model.routing import MAX_LOGITS
 from ..parallel import world_size
 from ..parallel.agreement import together
+from ..parallel.collectives import from_first
 from ..tensors import overwrite
-from . import replicas
-from .adapter import Adapter
-from .checkpoint import Item
-from .checkpoint.layout import stored_type
+from .layout import Item, stored_type
 
 
 def parameter_items(network: nn.Cell, optimizer: Adapter) -> dict[str, Item]:
@@ -35,15 +34,6 @@ def parameter_items(network: nn.Cell, optimizer: Adapter) -> dict[str, Item]:
 
 def buffer_items(network: nn.Cell) -> dict[str, Item]:
     return {key: Item(buffer, own=True) for key, (_, buffer) in _buffers(network).items()}
-
-
-def buffer_items_of_format_1(network: nn.Cell, parameters: int) -> dict[str, Item]:
-    """It numbered the buffers, after the parameters."""
-    named = (pair for _, cell in network.cells_and_names() for pair in _own_buffers(cell))
-    return {
-        f"model/buffer.{number}.{name}": Item(buffer, own=True)
-        for number, (name, buffer) in enumerate(named, parameters)
-    }
 
 
 def transient_buffers(network: nn.Cell) -> list[str]:
@@ -73,7 +63,7 @@ def as_on_first_replica(network: nn.Cell, optimizer: Adapter) -> Iterator[None]:
             if len(set(digests)) > 1 and shapes.count(shapes[0]) == len(shapes):
                 item = items[key]
                 kept.append((item.tensor, own := item.values().copy()))
-                set_values(item.tensor, replicas.from_first(own, _replicas(item)))
+                set_values(item.tensor, from_first(own, _replicas(item)))
     try:
         yield
     finally:
@@ -128,14 +118,10 @@ def _walk(
     cell: nn.Cell, prefix: str, path: str, seen: set[int]
 ) -> Iterator[tuple[str, str, Tensor]]:
     seen.add(id(cell))
-    for name, buffer in _own_buffers(cell):
+    for name, buffer in cell.named_buffers(recurse=False, remove_duplicate=False):
         yield prefix + name, path + name, buffer
     for name, child in cell.name_cells().items():
         if id(child) not in seen:
             # A wrapper such as nn.WithLossCell leaves the names of what it holds as they are.
             inner = f"{prefix}{name}." if prefixes_names(cell) else prefix
             yield from _walk(child, inner, f"{path}{name}.", seen)
-
-
-def _own_buffers(cell: nn.Cell) -> Iterator[tuple[str, Tensor]]:
-    yield from cell.named_buffers(recurse=False, remove_duplicate=False)

@@ -14,9 +14,9 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from ... import files
-from ...files import PathLike
-from ...parallel import ShardLayout
+from .. import files
+from ..files import PathLike
+from ..parallel import ShardLayout
 from .tensor_file import BFLOAT16
 
 FORMAT = 3

@@ -10,10 +10,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from ... import files
-from ...parallel import rank, world_size
-from ...parallel.agreement import together
-from ...parallel.groups import is_simulated
+from .. import files
+from ..parallel import rank, world_size
+from ..parallel.agreement import together
+from ..parallel.groups import is_simulated
 from . import client
 from .directory import changing, publish
 from .layout import FORMAT, LATEST, MANIFEST, MANIFEST_BYTES, Item, digest, file_type, folder_of

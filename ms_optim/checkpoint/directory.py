@@ -16,8 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ... import files
-from ...parallel.groups import is_simulated
+from .. import files
+from ..parallel.groups import is_simulated
 from ..signals import handlers_deferred
 from .layout import (
     DATA_FILE,

@@ -1,9 +1,10 @@
 """Whether a checkpoint was made by this model and this optimizer."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
-from .adapter import Adapter
-from .checkpoint import Saved
+from ..engine.adapter import Adapter
+from . import legacy
+from .reading import Saved
 
 _ADVICE = "load_optimizer_states=False loads the weights alone"
 MASTER = "master."
@@ -24,7 +25,7 @@ def check_optimizer(saved: Saved, optimizer: Adapter) -> None:
     other = f"{saved} is for another optimizer"
     if kind != optimizer.kind:
         other += f", {kind}, not {optimizer.kind}"
-    before = saved.facts["rules"] if "rules" in saved.facts else _rules_of_format_1(saved, rules)
+    before = saved.facts["rules"] if "rules" in saved.facts else legacy.rules(saved, rules)
     for name, rule in rules.items():
         then, now = _meaning(before.get(name, rule)), _meaning(rule)
         if then != now:
@@ -56,16 +57,3 @@ def _first_beyond(names: Collection[str], others: Collection[str]) -> str | None
     """Masters do not count: they come and go with `master_weights`."""
     known = set(others)
     return next((name for name in names if name not in known and not name.startswith(MASTER)), None)
-
-
-def _rules_of_format_1(saved: Saved, names: Collection[str]) -> Mapping[str, str]:
-    """It names only the optimizer's class. Which state a parameter has tells the rest."""
-    kind = saved.facts["optimizer"]
-    if kind.startswith("nn."):
-        return {}
-    state = {key.partition("/")[2] for key in saved.tensors if key.startswith("optimizer/")}
-    rules = dict.fromkeys(names, "AdamW" if kind == "Muon" else kind)
-    for slot, rule in ("muon_m", "Muon"), ("neuron_v", "NorMuon"):
-        rules |= {name: rule for name in names if f"{slot}.{name}" in state}
-    with_state = {name.partition(".")[2] for name in state}
-    return {name: rule for name, rule in rules.items() if name in with_state}

@@ -1,30 +1,52 @@
 """Every tensor that the next step depends on, and how each is put back."""
 
-import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
+from ..engine.adapter import Adapter
 from ..model.routing import MAX_LOGITS
 from ..tensors import overwrite, widen
-from . import matching, model_state
-from .accumulation import Accumulator
-from .adapter import Adapter
-from .checkpoint import Item, Saved
+from . import legacy, matching, model_state
 from .frozen_base import FrozenBase
+from .layout import Item
 from .model_state import set_values
-from .moving_average import MovingAverage
-from .update import Update
+from .reading import Saved
 
 _RANDOM = "step/random_state"
-_RATES = "rate/"
 _SCALE = "step/train_step.loss_scale"
 # Stock optimizers keep this setting in a Parameter, among their state.
 _MOMENTUM = "optimizer/momentum"
+
+
+@dataclass(frozen=True)
+class StepTensors:
+    """What a `TrainStep` holds beside its network and its optimizer.
+
+    Attributes:
+        progress: The count of skipped updates and the latest norm.
+        position: Where a separate schedule is read.
+        scaler: The counts of a dynamic loss `scale`; none if it is static.
+        totals: The sums of the pending micro-batches' losses and weights.
+        kept: The `statistics` of the forward pass, as they were before those micro-batches.
+        averaged: The count of updates in the moving `averages`, or None without them.
+    """
+
+    progress: Sequence[Parameter]
+    mean_loss: Parameter
+    position: Parameter
+    scale: Parameter
+    minimum_scale: float
+    scaler: Sequence[Parameter]
+    totals: Sequence[Parameter]
+    statistics: Sequence[Parameter]
+    kept: Sequence[Parameter]
+    averages: Sequence[Parameter]
+    averaged: Parameter | None
 
 
 class StepState:
@@ -34,35 +56,24 @@ class StepState:
         base: The frozen parameters, which a checkpoint may leave out.
     """
 
-    def __init__(
-        self,
-        network: nn.Cell,
-        optimizer: Adapter,
-        update: Update,
-        accumulator: Accumulator,
-        average: MovingAverage | None,
-    ) -> None:
-        self._optimizer, self._accumulator, self._update = optimizer, accumulator, update
-        self._network = network
-        buffers, scaler = update.running, update.scaler
-        self._kept = {live.name: kept for live, kept in zip(buffers.live, buffers.kept)}
+    def __init__(self, network: nn.Cell, optimizer: Adapter, step: StepTensors) -> None:
+        self._network, self._optimizer, self._step = network, optimizer, step
         self._model = model_state.parameter_items(network, optimizer)
-        self.base = FrozenBase(self._model, (*optimizer.weights, *buffers.live))
-        self._progress = _step_items(update.skipped, update.grad_norm)
-        self._mean_loss = _step_items(update.mean_loss)
-        dynamic = (scaler.scale, scaler.good_updates, scaler.overflows) if scaler.dynamic else ()
-        self._scaler = _step_items(*dynamic)
+        self.base = FrozenBase(self._model, (*optimizer.weights, *step.statistics))
+        self._progress = _step_items(*step.progress)
+        self._mean_loss = _step_items(step.mean_loss)
+        self._scaler = _step_items(step.scale, *step.scaler) if step.scaler else {}
         self._average: dict[str, Item] = {}
-        if average is not None:
-            parts = zip(optimizer.weights, average.averages, optimizer.layouts)
+        if step.averaged is not None:
+            parts = zip(optimizer.weights, step.averages, optimizer.layouts)
             self._average = {f"average/{p.name}": Item(mean, layout) for p, mean, layout in parts}
-            self._average |= _step_items(average.count)
+            self._average |= _step_items(step.averaged)
         in_model = {id(item.tensor) for item in self._model.values()}
         self._state = {
             f"optimizer/{param.name}": Item(param, layout)
             for param, layout in optimizer.state()
             if id(param) not in in_model
-        } | _step_items(update.rate.position)
+        } | _step_items(step.position)
         self._fresh: dict[str, Any] = {
             key: 0 if not optimizer.is_stock and key.startswith("optimizer/") else _start(item)
             for key, item in {**self._state, **self._scaler}.items()
@@ -102,7 +113,7 @@ class StepState:
     ) -> dict[str, Item]:
         """What is to be loaded. This raises unless all of it can be, and changes nothing."""
         if saved.facts["format"] == 1:
-            buffers = model_state.buffer_items_of_format_1(self._network, len(self._model))
+            buffers = legacy.buffer_items(self._network, len(self._model))
         else:
             buffers = model_state.buffer_items(self._network)
         items = {**self._without(saved.facts.get("frozen", ())), **buffers, **self._progress}
@@ -124,7 +135,7 @@ class StepState:
                 for stale in self._scaler if key == _SCALE else [key]:
                     items.pop(stale, None)
         saved.verify(items)
-        saved.verify_whole(key for key in saved.tensors if key.startswith((_RATES, _SCALE)))
+        saved.verify_whole(key for key in saved.tensors if key.startswith((legacy.RATES, _SCALE)))
         return items
 
     def load(self, saved: Saved, items: dict[str, Item], with_optimizer: bool) -> None:
@@ -142,9 +153,8 @@ class StepState:
         for key, item in {**self._state, **self._scaler, **self._average}.items():
             if key not in items:
                 set_values(item.tensor, np.broadcast_to(self._fresh[key], item.tensor.shape))
-        scaler = self._update.scaler
-        if scaler.dynamic and self._scale() < scaler.minimum:
-            set_values(scaler.scale, np.array(scaler.minimum))
+        if self._scaler and self._scale() < self._step.minimum_scale:
+            set_values(self._step.scale, np.array(self._step.minimum_scale))
         for key, item in sums.items():
             values = saved.read(key, item, "mean")
             values *= np.float32(self._scale() / saved_scale)
@@ -161,35 +171,21 @@ class StepState:
         return {key: item for key, item in self._model.items() if key not in keys}
 
     def _scale(self) -> float:
-        return float(self._update.scaler.scale.asnumpy())
+        return float(self._step.scale.asnumpy())
 
     def _scale_of(self, saved: Saved) -> float:
-        """The loss scale of a checkpoint's sums. Format 1 has it only if it was dynamic."""
+        """The loss scale of a checkpoint's sums."""
         if "loss_scale" in saved.facts:
             return float(saved.facts["loss_scale"])
-        if _SCALE in saved.tensors:
-            return float(saved.read_whole(_SCALE))
-        if not self._update.scaler.dynamic:
-            return self._scale()
-        warnings.warn(
-            f"{saved} holds gradients under a static loss scale that its old format does not "
-            "record; it is taken to be 1, and if it was not, call discard_micro_batches()",
-            stacklevel=2,
-        )
-        return 1.0
+        return legacy.loss_scale(saved, None if self._scaler else self._scale())
 
     def _restore_rates(self, saved: Saved) -> None:
         rates, number = self._optimizer.rates, Item(Tensor(0, ms.float32))
-        format1 = {
-            key.removeprefix(_RATES): float(saved.read(key, number, "first"))
-            for key in saved.tensors
-            if key.startswith(_RATES)
-        }
         position = 0
         if saved.facts["format"] == 1:
             self._optimizer.warn_of_format_1_momenta()
-            position = int(saved.read_whole(f"step/{self._update.rate.position.name}"))
-        rates.restore(saved.facts.get("rates"), format1, position)
+            position = int(saved.read_whole(f"step/{self._step.position.name}"))
+        rates.restore(saved.facts.get("rates"), legacy.rates(saved), position)
         if (key := "step/train_step.learning_rate") in saved.tensors:
             set_values(rates.table.used[rates.places[0]], saved.read(key, number, "first"))
 
@@ -197,8 +193,7 @@ class StepState:
         return [item for key, item in self._average.items() if key.startswith("step/")]
 
     def _totals(self) -> dict[str, Item]:
-        totals = self._accumulator.loss, self._accumulator.weight
-        return {f"total/{param.name}": Item(param, own=True) for param in totals}
+        return {f"total/{param.name}": Item(param, own=True) for param in self._step.totals}
 
     def _pending(self, sums: Sequence[Tensor]) -> dict[str, Item]:
         if not sums:
@@ -207,8 +202,8 @@ class StepState:
         return {
             **{f"sum/{p.name}": Item(widen(total), layout, True) for p, total, layout in parts},
             **{
-                f"kept/{name}": replace(self._model[f"model/{name}"], tensor=param)
-                for name, param in self._kept.items()
+                f"kept/{live.name}": replace(self._model[f"model/{live.name}"], tensor=kept)
+                for live, kept in zip(self._step.statistics, self._step.kept)
             },
         }
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ... import files
-from ...parallel import rank, world_size
-from ...parallel.agreement import together
+from .. import files
+from ..parallel import rank, world_size
+from ..parallel.agreement import together
 from . import client
 from .layout import (
     LATEST,

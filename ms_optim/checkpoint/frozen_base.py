@@ -7,7 +7,8 @@ import numpy as np
 from mindspore import Parameter
 
 from ..parallel.agreement import together
-from .checkpoint import Item, Saved
+from .layout import Item
+from .reading import Saved
 
 _CHUNK = 1 << 18  # elements that are widened at once
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from mindspore import Parameter, ParameterTuple, nn
 
-from ..engine.groups import GroupedOptimizer
-from ..engine.hyperparameters import has_momentum
-from ..engine.rates import Rates, rates_of
 from ..native.kernel import choose_backend
 from ..parallel import ShardLayout
+from .groups import GroupedOptimizer
+from .hyperparameters import has_momentum
+from .rates import Rates, rates_of
 
 
 class Adapter:
