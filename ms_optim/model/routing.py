@@ -33,6 +33,9 @@ _LIKE_A_HEAD = re.compile(
     r"\.weight$|^(fc|output|output_layer)\.weight$",
     re.IGNORECASE,
 )
+# What peft puts into the names of a model that it wraps, and of the layers that it replaces.
+_PEFT_MODEL = re.compile(r"^base_model\.model\.")
+_PEFT_LAYER = re.compile(r"\.(modules_to_save\.[^.]+|original_module|base_layer)(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,11 @@ def _is_head(cell: nn.Cell, path: str, param: Parameter, route: Route, flow: Flo
             return False
     if flow.hidden and id(param) in flow.last:  # a network of one layer has no head
         return True
-    return bool(_LIKE_A_HEAD.search(path))
+    return _named_like_a_head(path)
+
+
+def _named_like_a_head(name: str) -> bool:
+    return bool(_LIKE_A_HEAD.search(_PEFT_LAYER.sub("", _PEFT_MODEL.sub("", name))))
 
 
 def misrouted(params: Iterable[Parameter]) -> list[str]:
@@ -140,7 +147,7 @@ def _looks_misrouted(param: Parameter) -> bool:
     # The first convolution of a grey image has a depthwise filter's shape too.
     depthwise = len(shape) > 3 and shape[1] == 1 and re.search("dw|depth", name, re.IGNORECASE)
     kernel_as_stack = len(shape) == 3 and "conv" in name.lower()
-    named = _LIKE_A_TABLE.search(name) or _LIKE_A_HEAD.search(name)
+    named = _LIKE_A_TABLE.search(name) or _named_like_a_head(name)
     return bool(_no_matrix(shape) or depthwise or kernel_as_stack or named)
 
 
@@ -148,7 +155,8 @@ def default_route(param: Parameter) -> tuple[bool, str]:
     """Whether `param` gets Muon by its name and shape, and why. Checkpoints depend on it."""
     if len(param.shape) < 2:
         return False, "fewer than two dimensions"
-    if _HEAD.search(param.name):
+    wrapped = _PEFT_LAYER.search(param.name)
+    if _HEAD.search(param.name) or (wrapped and _named_like_a_head(param.name)):
         return False, "named as the output head"
     if _EMBEDDING.search(param.name):
         return False, "named as an embedding"

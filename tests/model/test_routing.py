@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from mindspore import Parameter, mint, nn, ops, recompute
 
+from ms_optim import Muon
 from ms_optim.model.routing import misrouted, route_network
 from tests.support import parameters
 
@@ -263,6 +264,36 @@ def test_what_looks_misrouted_by_name():
         "fc1.bias": (8,),
     }
     assert misrouted(parameters({**suspects, **sound})) == list(suspects)
+
+
+class ModulesToSave(nn.Cell):
+    """peft's wrapper of a layer that is trained in full. Its source does not say what it calls."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.original_module = linear(inputs, outputs)
+        self.modules_to_save = nn.CellDict({"default": linear(inputs, outputs)})
+
+    def construct(self, x):
+        return self.name_cells()["modules_to_save"]["default"](x)
+
+
+def test_a_head_that_peft_has_wrapped_gets_adamw_by_its_network():
+    network = GPT2(classes=2)
+    network.score = ModulesToSave(8, 2)
+    assert muon_names(network) == muon_names(GPT2(classes=2))
+
+
+def test_a_head_that_peft_has_wrapped_gets_adamw_by_its_name():
+    wrappers = "modules_to_save.default", "original_module", "base_layer"
+    heads = "score", "base_model.model.score", "base_model.model.head", "base_model.model.fc"
+    hidden = "base_model.model.blocks.0.fc", "pre_classifier", "h.0.attn.c_attn"
+    rules = {
+        f"{layer}.{wrapper}.weight": "AdamW" if layer in heads else "Muon"
+        for layer in heads + hidden
+        for wrapper in wrappers
+    }
+    assert Muon([{"params": parameters(dict.fromkeys(rules, (4, 8)))}]).rule_names == rules
 
 
 @pytest.mark.parametrize("kind", [nn.Conv2dTranspose, mint.nn.ConvTranspose2d])
