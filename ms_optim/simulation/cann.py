@@ -29,17 +29,18 @@ _PLUGINS = (
     "ascend/libmindspore_graph_ir.so",
 )
 _RUNTIME, _KERNELS = "libascendcl.so", "libopapi.so"
-_OPENED_LATER = ("libacl_op_compiler.so", "libacl_tdt_channel.so")
+_OPENED_LATER = ("libacl_op_compiler.so", "libacl_tdt_channel.so", "libprofapi.so")
 _PYTHON = "opp/built-in/op_impl/ai_core/tbe"
 # What MindSpore reads to check the installation.
 _FILES = {
     "compiler/version.info": "Version=8.5.0",
     f"{_PYTHON}/hccl/sys_version.py": '__sys_version__ = "8.5.0"',
 }
-# The two functions whose results MindSpore reads as it loads, by the start of their mangled names.
+# The functions whose results MindSpore reads, by the start of their mangled names.
 _BODIES = {
     "_ZN2ge15OperatorFactory14CreateOperator": "Operator {} {{ return {{}}; }}",
     "_ZN2ge13StatusFactory8Instance": "void *{} {{ static Statuses all; return &all; }}",
+    "aclrtGetSocName": 'const char *{} {{ return "Ascend910B1"; }}',  # for jit_level O1's fusion
 }
 _PRELUDE = """#include <map>
 #include <string>
@@ -155,7 +156,7 @@ def _unresolved(plugins: list[Path]) -> tuple[set[str], set[str]]:
 def _acl_names(plugin: Path) -> set[str]:
     """The functions that a plugin may look up as it runs."""
     with plugin.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return {name.decode() for name in re.findall(rb"acl\w+", data)}
+        return {name.decode() for name in re.findall(rb"acl\w+|rt[A-Z]\w+|Msprof\w+", data)}
 
 
 def _source(functions: Iterable[str]) -> str:
