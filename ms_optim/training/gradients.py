@@ -82,10 +82,11 @@ class Gradients(nn.Cell):
     def __init__(self, objective: Objective, weights: ParameterTuple) -> None:
         super().__init__(auto_prefix=False)
         self.scaled = _Scaled(objective)
-        self.differentiate = ms.value_and_grad(self.scaled, None, weights, has_aux=True)
+        self.__dict__["weights"] = weights  # which are the network's, and are not listed again
 
     def construct(self, scale: Tensor, *inputs: Any) -> tuple[Tensor, Any, tuple[Tensor, ...]]:
-        values, grads = self.differentiate(scale, *inputs)
+        # Made outside a graph, this function would keep the network in memory for good.
+        values, grads = ms.value_and_grad(self.scaled, None, self.weights, True)(scale, inputs)
         return values[1], values[2], grads
 
 
@@ -94,7 +95,7 @@ class _Scaled(nn.Cell):
         super().__init__(auto_prefix=False)
         self.objective = objective
 
-    def construct(self, scale: Tensor, *inputs: Any) -> tuple[Tensor, Tensor, Any]:
+    def construct(self, scale: Tensor, inputs: Any) -> tuple[Tensor, Tensor, Any]:
         loss, outputs = self.objective(*inputs)
         return loss * scale, loss, outputs
 

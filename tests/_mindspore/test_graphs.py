@@ -38,17 +38,19 @@ def test_only_the_thread_that_compiles_sees_the_parser_changed():
     assert seen == [False, True, True]
 
 
-def test_a_dropped_step_lets_go_of_its_optimizer_and_has_no_other_compiled_again():
+@pytest.mark.parametrize("mode", [ms.GRAPH_MODE, ms.PYNATIVE_MODE])
+def test_a_dropped_step_frees_its_parts_and_has_no_other_compiled_again(mode):
+    ms.set_context(mode=mode)
     dropped, kept = (TrainStep(net, AdamW(net.trainable_params())) for net in (Linear(), Linear()))
     dropped(*grads(1, 1))
     kept(*grads(1, 1))
-    optimizer = weakref.ref(dropped.optimizer)
+    parts = [weakref.ref(x) for x in (dropped.optimizer, dropped.network, dropped.network.w)]
     del dropped
     for _ in range(2):
         gc.collect()
-    assert optimizer() is None
+    assert [part() for part in parts] == [None] * 3
     kept(*grads(1, 1))
-    assert [len(cell.compile_cache) for cell in kept.compiled] == [1]
+    assert [len(cell.compile_cache) for cell in kept.compiled] == [1] * (mode == ms.GRAPH_MODE)
 
 
 def test_casts_last_for_their_block_and_are_lost_with_a_warning(monkeypatch):
