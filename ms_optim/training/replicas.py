@@ -1,7 +1,5 @@
 """What the ranks that hold the same shard do together."""
 
-import itertools
-import math
 from collections.abc import Sequence
 
 import mindspore as ms
@@ -12,57 +10,48 @@ from ..engine.arguments import FLOATS
 from ..model.routing import MAX_LOGITS
 from ..parallel import ShardLayout, group_name
 from ..parallel.collectives import from_first
-from ..tuples import pick
+from ..parallel.owners import in_buckets
+from ..tensors import parts_of, widen
+from ..tuples import each, pick
 
-
-def _by_replicas(layouts: Sequence[ShardLayout]) -> dict[tuple[int, ...], tuple[int, ...]]:
-    """Group the parameters' indices by the ranks that hold them, in the same order on all ranks."""
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for index, layout in enumerate(layouts):
-        groups.setdefault(layout.replicas, []).append(index)
-    return {replicas: tuple(indices) for replicas, indices in groups.items()}
+_BUCKET_SIZE = 1 << 23
 
 
 class Average(nn.Cell):
-    """Averages each float32 gradient over its replicas, in one AllReduce per set of replicas."""
+    """Averages each gradient over its replicas, in float32, with one AllReduce for a bucket."""
 
     def __init__(self, layouts: Sequence[ShardLayout]) -> None:
         super().__init__(auto_prefix=False)
-        groups = _by_replicas(layouts)
-        self.buckets = nn.CellList(
-            [
-                _Bucket(replicas, indices, [layouts[index].local_shape for index in indices])
-                for replicas, indices in groups.items()
-            ]
-        )
-        order = [index for indices in groups.values() for index in indices]
+        by_replicas: dict[tuple[int, ...], list[int]] = {}
+        for index, layout in enumerate(layouts):
+            by_replicas.setdefault(layout.replicas, []).append(index)
+        buckets = []
+        for replicas, indices in by_replicas.items():
+            total = ops.AllReduce(group=group_name(replicas)) if len(replicas) > 1 else None
+            for bucket in in_buckets([layouts[i].local_shape for i in indices], _BUCKET_SIZE):
+                buckets.append((total, len(replicas), tuple(indices[i] for i in bucket)))
+        self.buckets = tuple(buckets)
+        order = [index for indices in by_replicas.values() for index in indices]
         self.places = tuple(sorted(range(len(order)), key=order.__getitem__))
 
     def construct(self, grads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         means: tuple[Tensor, ...] = ()
-        for bucket in self.buckets:
-            # Collectives must start in the same order on every rank.
-            means = means + bucket(ops.depend(grads, means) if means else grads)
+        latest: tuple[Tensor, ...] = ()
+        for total, count, indices in self.buckets:
+            own = pick(grads, indices)
+            # Collectives must start in one order on every rank, and temporaries must not pile up.
+            if latest:
+                own = each(ops.partial(_after, latest), own)
+            latest = each(widen, own) if count == 1 else _mean(total, count, own)
+            means = means + latest
         return pick(means, self.places)
 
 
-class _Bucket(nn.Cell):
-    def __init__(
-        self, replicas: tuple[int, ...], indices: tuple[int, ...], shapes: list[tuple[int, ...]]
-    ) -> None:
-        super().__init__(auto_prefix=False)
-        self.indices, self.shapes, self.count = indices, tuple(shapes), len(replicas)
-        self.sizes = tuple(math.prod(shape) for shape in shapes)
-        self.starts = tuple(itertools.accumulate(self.sizes[:-1], initial=0))
-        if self.count > 1:
-            self.all_reduce = ops.AllReduce(group=group_name(replicas))
-
-    def construct(self, grads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        grads = pick(grads, self.indices)
-        if self.count == 1:
-            return grads
-        mean = self.all_reduce(ops.concat(ops.HyperMap()(_flat, grads))) / self.count
-        return ops.HyperMap()(ops.partial(_cut, mean), self.starts, self.sizes, self.shapes)
+def _mean(total: ops.AllReduce, count: int, grads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if len(grads) == 1:
+        return (total(widen(grads[0])) / count,)
+    mean = total(ops.concat(each(_as_row, grads), 1)) / count
+    return each(_shaped_as, grads, parts_of(mean, each(ops.size, grads)))
 
 
 def replicated(network: nn.Cell, optimizer: Adapter) -> tuple[list[Parameter], list[ShardLayout]]:
@@ -88,9 +77,13 @@ def broadcast(weights: Sequence[Parameter], layouts: Sequence[ShardLayout]) -> N
             weight.set_data(Tensor(from_first(value, layout.replicas)))
 
 
-def _flat(value: Tensor) -> Tensor:
-    return value.reshape(-1)
+def _after(done: tuple[Tensor, ...], grad: Tensor) -> Tensor:
+    return ops.depend(grad, done)
 
 
-def _cut(flat: Tensor, start: int, size: int, shape: tuple[int, ...]) -> Tensor:
-    return ops.slice(flat, (start,), (size,)).reshape(shape)
+def _as_row(grad: Tensor) -> Tensor:
+    return widen(grad).reshape(1, -1)
+
+
+def _shaped_as(grad: Tensor, row: Tensor) -> Tensor:
+    return row.reshape(grad.shape)
