@@ -1,9 +1,10 @@
-"""Putting Python's signal handlers off until a step has been counted."""
+"""Putting signals off until a step, or a save, is done. A second Ctrl-C does not wait."""
 
+import inspect
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -14,34 +15,61 @@ _SIGNALS = tuple(getattr(signal, name) for name in _NAMES if hasattr(signal, nam
 
 @contextmanager
 def handlers_deferred() -> Iterator[None]:
-    """A signal that comes inside the block is handled at its end; a second Ctrl-C at once.
+    """A signal that comes inside the block is handled at its end.
 
     A handler that raises, or that saves, would otherwise find a graph run but not yet counted.
     """
-    handlers: dict[int, Callable[..., Any]] = {}
-    noted: list[tuple[int, FrameType | None]] = []
-    inside = True
+    handlers = {number: own for number in _SIGNALS if callable(own := signal.getsignal(number))}
+    noted: list[int] = []
 
-    def note(number: int, frame: FrameType | None) -> None:
-        repeated = number == signal.SIGINT and any(number == seen for seen, _ in noted)
-        noted.append((number, frame))
-        if repeated or not inside:
-            handle()
-
-    def handle() -> None:
+    def handle(frame: FrameType | None) -> None:
         while noted:
-            number, frame = noted.pop(0)
+            number = noted.pop(0)
             handlers[number](number, frame)
 
     try:
+        with _noting(handlers, noted, handle):
+            yield
+    finally:
+        handle(inspect.currentframe())
+
+
+@contextmanager
+def exit_deferred() -> Iterator[list[int]]:
+    """SIGTERM and Ctrl-C are noted in the list. The first ends the process after the block.
+
+    While a graph or a pipeline runs, MindSpore's own handler turns Ctrl-C into SIGTERM.
+    """
+    noted: list[int] = []
+    with _noting((signal.SIGTERM, signal.SIGINT), noted, _interrupt):
+        yield noted
+    if noted:
+        raise KeyboardInterrupt if noted[0] == signal.SIGINT else SystemExit(128 + noted[0])
+
+
+@contextmanager
+def _noting(
+    numbers: Iterable[int], noted: list[int], at_once: Callable[[FrameType | None], None]
+) -> Iterator[None]:
+    before: dict[int, Any] = {}
+
+    def note(number: int, frame: FrameType | None) -> None:
+        repeated = number == signal.SIGINT and number in noted
+        noted.append(number)
+        if repeated:
+            at_once(frame)
+
+    try:
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)):
-                    handlers[number] = handler
-                    signal.signal(number, note)
+            for number in numbers:
+                before[number] = signal.getsignal(number)
+                signal.signal(number, note)
         yield
     finally:
-        inside = False
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        handle()
+        with ExitStack() as restoring:  # all of them, even if one that is back raises at once
+            for number, handler in before.items():
+                restoring.callback(signal.signal, number, handler or signal.SIG_DFL)
+
+
+def _interrupt(_: FrameType | None) -> None:
+    raise KeyboardInterrupt

@@ -105,12 +105,11 @@ def _needs_newton_schulz(args: argparse.Namespace) -> bool:
 
 def _default_method(args: argparse.Namespace, may_be_rational: bool) -> str:
     """A resumed run keeps its own. The rational method's speed is known only on a CPU."""
-    import mindspore as ms
+    from ms_optim.parallel import on_cpu
 
     if args.resume and (saved := saved_settings(Path(args.work_dir).expanduser())):
         return str(saved["method"])
-    on_cpu = ms.get_context("device_target") == "CPU"
-    return "rational" if may_be_rational and on_cpu else "newton_schulz"
+    return "rational" if may_be_rational and on_cpu() else "newton_schulz"
 
 
 def _optimizer_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -147,16 +147,17 @@ class Loader(Batcher):
     def _read(self, indices: Iterable[int], start: int) -> Iterator[Any]:
         if start and self._resumed and self._opening:
             with self._generators.replaying(self._random):
-                self._note_opening(index := self._opening["index"], self.dataset[index])
+                index = self._opening["index"]
+                self._note_opening(index, checksum(self.dataset[index]))
         for index in map(int, indices):
             item = self.dataset[index]
             if not start and self._opening is None:
-                self._note_opening(index, item)
+                self._note_opening(index, checksum(item))
             yield item
 
-    def _note_opening(self, index: int, item: Any) -> None:
-        """Keep a checksum of the epoch's first item; after a resume, compare it with the saved."""
-        opening = {"rank": rank(), "index": index, "mark": checksum(item)}
+    def _note_opening(self, index: int, mark: int) -> None:
+        """Keep the checksum of the epoch's first item, or compare it with a resumed run's."""
+        opening = {"rank": rank(), "index": index, "mark": mark}
         resumed, self._resumed, self._opening = self._resumed, False, self._opening or opening
         if resumed and opening != self._opening:
             warnings.warn(
@@ -193,9 +194,9 @@ class Loader(Batcher):
             rows = self.dataset.create_dict_iterator(num_epochs=1, output_numpy=True)
             for count, row in enumerate(rows):
                 if not count:
-                    self._note_opening(0, row)
+                    self._note_opening(0, mark := checksum(row))
                     if world_size() > 1 and not self._sharded:
-                        self._first = checksum(row)
+                        self._first = mark
                 yield row
 
     def _after(self, skipped: int, rows: Iterator[Any]) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from mindspore import Tensor, nn
 from .. import checkpoint, checks, files
 from ..parallel import data_parallel, rank
 from ..parallel.agreement import all_or_none, failing_together, in_collectives, meet, together
+from ..signals import exit_deferred
 from ..swap import SwapConfig, SwapManager
 from ..training import TrainStep
 from . import hook_states
@@ -26,7 +27,6 @@ from .hooks.loggers import JsonLoggerHook, ProgressHook
 from .hooks.optimization import LrSchedulerHook, MixedPrecisionHook, OptimizerHook
 from .random_state import Generators, State
 from .repeating import epoch_start_again
-from .signals import Interruption
 from .validation import Means, from_rank_0, mean_of
 
 
@@ -246,13 +246,11 @@ class Trainer:
         """
         with failing_together():
             self._start(resume)
-        with Interruption() as interruption, all_or_none("the run"):
+        with exit_deferred() as signals, all_or_none("the run"):
             self.invoke_hook("before_run")
-            while self._has_an_epoch_left() and not self._must_stop(interruption):
-                self._train_epoch(interruption)
+            while self._has_an_epoch_left() and not self._must_stop(signals):
+                self._train_epoch(signals)
             self.invoke_hook("after_run")
-        if interruption.number:
-            interruption.exit()
 
     @all_or_none("an evaluation")
     def evaluate(self) -> dict[str, float]:
@@ -386,7 +384,7 @@ class Trainer:
             )
         return not used_up
 
-    def _train_epoch(self, interruption: Interruption) -> None:
+    def _train_epoch(self, signals: list[int]) -> None:
         self.invoke_hook("before_train_epoch")
         for batch in self.train_dataloader.in_step(self.epoch, self.inner_iter):
             self.invoke_hook("before_train_iter")
@@ -395,7 +393,7 @@ class Trainer:
             else:
                 self.train_step(self.model, batch)
             self.invoke_hook("after_train_iter")
-            if self.inner_iter != self.train_dataloader.length and self._must_stop(interruption):
+            if self.inner_iter != self.train_dataloader.length and self._must_stop(signals):
                 return
         self.invoke_hook("after_train_epoch")
 
@@ -407,10 +405,14 @@ class Trainer:
             first is OptimizerHook.after_train_iter and type(self).train_step is Trainer.train_step
         )
 
-    def _must_stop(self, interruption: Interruption) -> bool:
+    def _must_stop(self, signals: list[int]) -> bool:
         # After an interruption the CheckpointHook saves, as it does at the end of any run.
-        interrupted, self.should_stop = interruption.agree(self.should_stop)
-        return interrupted or self.should_stop or self.out_of_steps
+        ranks = together(lambda: (signals[:1], bool(self.should_stop)), "the next iteration")
+        numbers, stops = zip(*ranks)
+        if not signals:  # a rank exits for another's signal too
+            signals += max(numbers)
+        self.should_stop = any(stops)
+        return any(numbers) or self.should_stop or self.out_of_steps
 
     def _add_default(self, kind: type[Hook], wanted: bool, **options: Any) -> None:
         if wanted and not any(isinstance(hook, kind) for hook in self.hooks):

@@ -38,26 +38,31 @@ class Generators:
 
     def get(self) -> State:
         """Each generator's state as JSON, by its name."""
-        states = {name: _plain(read()) for name, (read, _) in self._find().items()}
-        return {**self._awaited, **states}
+        return self._get(self._find())
 
     def put(self, state: State) -> None:
         """Set the generators that `state` names."""
-        found = self._find()
-        self._awaited = {name: state[name] for name in state if name not in found}
-        for name, (read, write) in found.items():
-            if name in state and state[name] != _plain(read()):
-                write(state[name])
+        self._put(self._find(), state)
 
     @contextmanager
     def replaying(self, state: State) -> Iterator[None]:
         """Draws inside the block start from `state`, and leave no trace after it."""
-        present = self.get()
-        self.put(state)
+        found = self._find()
+        present = self._get(found)
+        self._put(found, state)
         try:
             yield
         finally:
-            self.put(present)
+            self.put(present)  # searches again, since the block may have made a generator
+
+    def _get(self, found: Mapping[str, _Access]) -> State:
+        return self._awaited | {name: _plain(read()) for name, (read, _) in found.items()}
+
+    def _put(self, found: Mapping[str, _Access], state: State) -> None:
+        self._awaited = {name: state[name] for name in state if name not in found}
+        for name, (read, write) in found.items():
+            if name in state and state[name] != _plain(read()):
+                write(state[name])
 
     def _find(self) -> dict[str, _Access]:
         shared = {"numpy": np.random, "python": random, "mindspore": ms.default_generator}

@@ -37,6 +37,7 @@ class MetricHook(Hook):
     """Follows the best value of `trainer.metrics[metric]`; `rule` is "min" or "max"."""
 
     PRIORITY = 65
+    _COUNTS: tuple[str, ...] = ("since_best",)  # the attributes that are saved beside `best`
 
     def __init__(self, metric: str = "loss", rule: str = "min", min_delta: float = 0.0) -> None:
         self.metric, self.min_delta = metric, checks.number("min_delta", min_delta)
@@ -48,7 +49,12 @@ class MetricHook(Hook):
         trainer.require_eval_dataset()
 
     def after_val(self, trainer: Any) -> None:
-        value = float(trainer.metrics[checks.choice("metric", self.metric, trainer.metrics)])
+        self._note(self._value(trainer))
+
+    def _value(self, trainer: Any) -> float:
+        return float(trainer.metrics[checks.choice("metric", self.metric, trainer.metrics)])
+
+    def _note(self, value: float) -> None:
         if self.is_better(value):
             self.best, self.since_best = value, 0
         else:
@@ -59,11 +65,12 @@ class MetricHook(Hook):
         return better and math.isfinite(value)
 
     def state_dict(self) -> Any:
-        return [self.best, self.since_best, self.metric, self.sign]
+        return [self.best, *(getattr(self, name) for name in self._COUNTS), self.metric, self.sign]
 
     def load_state_dict(self, state: Any) -> None:
-        same = list(state[2:]) in ([], [self.metric, self.sign])  # older states do not say
-        self.best, self.since_best = state[:2] if same else (None, 0)
+        fresh = {"best": None, **dict.fromkeys(self._COUNTS, 0)}
+        same = list(state[len(fresh) :]) in ([], [self.metric, self.sign])  # older ones do not say
+        vars(self).update(zip(fresh, state) if same else fresh)
 
 
 class EarlyStopHook(MetricHook):

@@ -7,10 +7,10 @@ from mindspore import nn
 
 from ... import checks
 from ...engine.rates import rates_of
-from ..hook import Hook
+from .evaluation import MetricHook
 
 
-class ReduceLROnPlateau(Hook):
+class ReduceLROnPlateau(MetricHook):
     """Multiplies every rate by `factor` after more than `patience` evaluations without progress.
 
     It follows PyTorch's class of this name. Give it to a `Trainer` as a hook or as `lr_scheduler`,
@@ -25,7 +25,7 @@ class ReduceLROnPlateau(Hook):
         metric: The key of `trainer.metrics` to follow.
     """
 
-    PRIORITY = 65
+    _COUNTS = ("since_best", "cooling")
 
     def __init__(
         self,
@@ -38,43 +38,27 @@ class ReduceLROnPlateau(Hook):
         min_lr: float = 0.0,
         metric: str = "loss",
     ) -> None:
-        self.sign = 1 if checks.choice("mode", mode, ("min", "max")) == "min" else -1
+        super().__init__(metric, checks.choice("mode", mode, ("min", "max")))
         self.factor = checks.fraction("factor", checks.number("factor", factor, positive=True))
         self.patience = checks.integer("patience", patience, minimum=0)
         self.threshold = checks.number("threshold", threshold)
         self.relative = checks.choice("threshold_mode", threshold_mode, ("rel", "abs")) == "rel"
         self.cooldown = checks.integer("cooldown", cooldown, minimum=0)
-        self.min_lr, self.metric = checks.number("min_lr", min_lr), metric
-        self.best: float | None = None
-        self.since_best = self.cooling = 0
+        self.min_lr, self.cooling = checks.number("min_lr", min_lr), 0
 
     def step(self, optimizer: nn.Optimizer, value: float) -> None:
         """Take one evaluation's result, which must be the same on every rank."""
-        if self._is_progress(value := float(value)):
-            self.best, self.since_best = value, 0
-        else:
-            self.since_best += 1
+        self._note(float(value))
         if self.cooling:
             self.cooling, self.since_best = self.cooling - 1, 0
         if self.since_best > self.patience:
             rates_of(optimizer).scale(self.factor, minimum=self.min_lr)
             self.cooling, self.since_best = self.cooldown, 0
 
-    def before_run(self, trainer: Any) -> None:
-        trainer.require_eval_dataset()
-
     def after_val(self, trainer: Any) -> None:
-        metric = checks.choice("metric", self.metric, trainer.metrics)
-        self.step(trainer.optimizer, trainer.metrics[metric])
+        self.step(trainer.optimizer, self._value(trainer))
 
-    def state_dict(self) -> Any:
-        return [self.best, self.since_best, self.cooling, self.metric, self.sign]
-
-    def load_state_dict(self, state: Any) -> None:
-        same = list(state[3:]) in ([], [self.metric, self.sign])  # older states do not say
-        self.best, self.since_best, self.cooling = state[:3] if same else (None, 0, 0)
-
-    def _is_progress(self, value: float) -> bool:
+    def is_better(self, value: float) -> bool:
         if self.best is None or not math.isfinite(value):
             return math.isfinite(value)
         margin = self.threshold * (abs(self.best) if self.relative else 1)
