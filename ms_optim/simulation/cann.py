@@ -29,6 +29,7 @@ _PLUGINS = (
     "ascend/libmindspore_graph_ir.so",
 )
 _RUNTIME, _KERNELS = "libascendcl.so", "libopapi.so"
+_PRELOADED = "libpinned_memory.so"
 _OPENED_LATER = ("libacl_op_compiler.so", "libacl_tdt_channel.so", "libprofapi.so")
 _PYTHON = "opp/built-in/op_impl/ai_core/tbe"
 # What MindSpore reads to check the installation.
@@ -36,13 +37,17 @@ _FILES = {
     "compiler/version.info": "Version=8.5.0",
     f"{_PYTHON}/hccl/sys_version.py": '__sys_version__ = "8.5.0"',
 }
+# MindSpore's own stand-in for pinned memory gives none, and reading offloaded state would crash.
+_PINNED = "_ZN9mindspore6device6ascend24SimuFuncIaclrtMallocHostIiPvEET_PT0_m"
 # The functions whose results MindSpore reads, by the start of their mangled names.
 _BODIES = {
-    "_ZN2ge15OperatorFactory14CreateOperator": "Operator {} {{ return {{}}; }}",
-    "_ZN2ge13StatusFactory8Instance": "void *{} {{ static Statuses all; return &all; }}",
-    "aclrtGetSocName": 'const char *{} {{ return "Ascend910B1"; }}',  # for jit_level O1's fusion
+    _PINNED: "int {}(void **at, size_t size) {{ return !(*at = calloc(size, 1)); }}",
+    "_ZN2ge15OperatorFactory14CreateOperator": "Operator {}() {{ return {{}}; }}",
+    "_ZN2ge13StatusFactory8Instance": "void *{}() {{ static Statuses all; return &all; }}",
+    "aclrtGetSocName": 'const char *{}() {{ return "Ascend910B1"; }}',  # for jit_level O1's fusion
 }
-_PRELUDE = """#include <map>
+_PRELUDE = """#include <cstdlib>
+#include <map>
 #include <string>
 struct Operator { void *words[3]; };
 using Statuses = std::map<unsigned, std::string>;
@@ -65,8 +70,13 @@ def environment() -> dict[str, str]:
     if _has_cann():
         return result
     home = _stand_ins()
-    for name, folder in (("LD_LIBRARY_PATH", "lib64"), ("PYTHONPATH", _PYTHON)):
-        result[name] = os.pathsep.join(filter(None, [str(home / folder), result.get(name)]))
+    paths = {
+        "LD_LIBRARY_PATH": home / "lib64",
+        "LD_PRELOAD": _PRELOADED,
+        "PYTHONPATH": home / _PYTHON,
+    }
+    for name, first in paths.items():
+        result[name] = os.pathsep.join(filter(None, [str(first), result.get(name)]))
     return result | {"ASCEND_HOME_PATH": str(home), "ASCEND_OPP_PATH": str(home / "opp")}
 
 
@@ -136,6 +146,7 @@ def _build(home: Path) -> None:
 
     link(_RUNTIME, symbols | (looked_up - kernels))
     link(_KERNELS, kernels)
+    link(_PRELOADED, [_PINNED])
     for name in {*libraries, *_OPENED_LATER} - {_RUNTIME, _KERNELS}:
         link(name, (), f"-L{lib}", "-Wl,--no-as-needed", f"-l:{_RUNTIME}")
 
@@ -163,5 +174,5 @@ def _source(functions: Iterable[str]) -> str:
     lines = []
     for name in sorted(functions):
         bodies = (body for start, body in _BODIES.items() if name.startswith(start))
-        lines.append('extern "C" ' + next(bodies, "long {} {{ return 0; }}").format(f"{name}()"))
+        lines.append('extern "C" ' + next(bodies, "long {}() {{ return 0; }}").format(name))
     return _PRELUDE + "\n".join(lines) if lines else ""
