@@ -1,1 +1,1 @@
-"""The logic of the `bench-*` commands. Not part of the public API."""
+"""What the `bench-*` commands measure and report, a module each. Not part of the public API."""

@@ -9,10 +9,17 @@ import numpy as np
 from mindspore import Parameter, nn
 from safetensors.numpy import load_file
 
-from ms_optim.benchmarks.timing import alternate
+from ms_optim.benchmarks.timing import Say, alternate, growth_table
 from ms_optim.checkpoint import export_weights
 from ms_optim.optimizers import AdamW
 from ms_optim.training import TrainStep
+
+
+def report(say: Say, parameters: int, rounds: int) -> dict[str, Any]:
+    counts = parameters, 10 * parameters
+    found = times(counts, rounds)
+    say(growth_table(counts, found, digits=4))
+    return {"parameters": counts, "seconds": found}
 
 
 def times(counts: tuple[int, ...], rounds: int) -> dict[str, list[float]]:

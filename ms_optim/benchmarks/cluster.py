@@ -1,13 +1,15 @@
 """The jobs of `bench-cluster`, and their counts with our Muon and with MindFormers'."""
 
+import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from ms_optim import __version__, files
-from ms_optim.integrations.mindformers.config import Config, for_mindformers
+from ms_optim import __version__, checks, files
+from ms_optim.benchmarks.timing import Say
+from ms_optim.integrations.mindformers.config import Config, check, for_mindformers, override
 from ms_optim.integrations.mindformers.report import cost_table
 
 _RANKS = 8
@@ -37,6 +39,33 @@ _DEEPSEEK = {
     "params_dtype": "float32",
     "compute_dtype": "bfloat16",
 }
+
+
+def report(say: Say, args: argparse.Namespace) -> list[dict[str, Any]]:
+    jobs = {(w, n): _config(args, w, n) for w in args.worlds for n in args.layers}
+    results = []
+    for (world, layers), config in jobs.items():
+        ranks = args.ranks or some_ranks(world)
+        result = count_ours(config, ranks, args.jobs)
+        result["mindformers"] = None if args.ours_only else count_theirs(config, args.cache)
+        say(
+            f"\n{layers} layers of width {args.width} with {args.experts} experts, on {world} "
+            f"devices: DP {world // args.tp} × TP {args.tp}, EP {args.ep}, OP {args.op}\n"
+            f"{_table(result)}"
+        )
+        results.append({"world": world, "layers": layers, **result})
+    return results
+
+
+def _config(args: argparse.Namespace, world: int, layers: int) -> Config:
+    if checks.integer("worlds", world) % args.tp:
+        raise ValueError(f"the TP size {args.tp} does not divide the world {world}")
+    model = deepseek(checks.integer("layers", layers), args.width, args.experts, args.vocabulary)
+    config = job(model, world // args.tp, args.tp, args.ep, args.op)
+    for assignment in args.set:
+        override(config, assignment)
+    check(config)
+    return config
 
 
 def deepseek(layers: int, width: int, experts: int, vocabulary: int) -> Config:
@@ -121,7 +150,7 @@ def _count(config: Config, ranks: Sequence[int], **options: Any) -> dict[int, di
     return {program.rank: asdict(cost(program)) for program in programs}
 
 
-def report(result: dict[str, Any]) -> str:
+def _table(result: dict[str, Any]) -> str:
     """The table of one comparison."""
     ranks = ", ".join(map(str, result["ours by rank"]))
     return f"the most on ranks {ranks}\n{cost_table(result['ours'], result['mindformers'])}"

@@ -1,9 +1,11 @@
 """The time from building an optimizer on the graph back end to the end of its first update."""
 
+from typing import Any
+
 import numpy as np
 from mindspore import Tensor, nn
 
-from ms_optim.benchmarks.timing import seconds
+from ms_optim.benchmarks.timing import Say, growth_table, seconds
 from ms_optim.model import Attention, MaxLogits, ModelLayout
 from ms_optim.optimizers import Muon
 
@@ -13,6 +15,17 @@ class _Layer(nn.Cell):
         super().__init__()
         self.qkv, self.out = nn.Dense(64, 192, has_bias=False), nn.Dense(64, 64)
         self.max_logits = MaxLogits(4)
+
+
+def report(say: Say, layers: int) -> dict[str, Any]:
+    counts = layers, 10 * layers
+    first_update(1, clip=True)  # the compiler's own start would flatter the ratio
+    found = {
+        name: [first_update(count, clip) for count in counts]
+        for name, clip in (("Muon", False), ("with QK-clip", True))
+    }
+    say(growth_table([3 * count for count in counts], found, digits=1))
+    return {"seconds": found}
 
 
 def first_update(layers: int, clip: bool) -> float:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from ms_optim.benchmarks.timing import alternate, seconds
+from ms_optim.benchmarks.timing import Say, alternate, seconds
 from ms_optim.benchmarks.workloads import blocks
 from ms_optim.optimizers import AdamW, Lion, Muon
+from ms_optim.tables import table
 
 STOCK = "nn.AdamWeightDecay"
 _RANK = 8
@@ -23,6 +24,17 @@ CONTENDERS: dict[str, Callable[..., nn.Optimizer]] = {
         for kind in (AdamW, Lion, Muon)
     },
 }
+
+
+def report(say: Say, rounds: int) -> dict[str, Any]:
+    found = measure(rounds)
+    stock = found[STOCK]["each"]
+    rows = [
+        (name, f"{own['each'] * 1e3:.1f}", f"{own['each'] / stock:.2f}x", f"{own['first']:.1f}")
+        for name, own in found.items()
+    ]
+    say(table(("optimizer", "ms", "time against stock", "first update, s"), rows))
+    return {"seconds": found}
 
 
 def measure(rounds: int) -> dict[str, dict[str, float]]:

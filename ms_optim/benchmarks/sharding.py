@@ -1,7 +1,9 @@
 """A step with the work shared among ranks, and without. Run as a script by msrun."""
 
 import json
+import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
@@ -13,11 +15,13 @@ from mindspore import Parameter, Tensor, nn, ops
 from mindspore.communication import init
 
 from ms_optim import native
-from ms_optim.benchmarks.timing import seconds
+from ms_optim.benchmarks.timing import Say, seconds
 from ms_optim.benchmarks.workloads import Shape, blocks
 from ms_optim.model import ModelLayout, Shard
 from ms_optim.optimizers import Muon
 from ms_optim.parallel import rank, world_size
+from ms_optim.parallel.launch import run_on_loopback
+from ms_optim.tables import table
 
 MEASURED = blocks(512, 6)
 
@@ -32,6 +36,21 @@ class Repeating(nn.Cell):
 
     def construct(self, *shards: Tensor) -> Tensor:
         return self.muon(ops.HyperMap()(self.gather, shards))
+
+
+def report(say: Say, workers: int, rounds: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        # Away from the package, whose modules would shadow others.
+        script = shutil.copy(__file__, Path(folder, "worker.py"))
+        run_on_loopback([str(script), str(rounds)], workers, Path(folder), 1800)
+        ranks = [json.loads(Path(folder, f"rank{n}.json").read_text()) for n in range(workers)]
+    rows = []
+    for name in ranks[0]:
+        most = {key: max(own[name][key] for own in ranks) for key in ranks[0][name]}
+        figures = most["seconds"] * 1e3, most["flops"] / 1e9, most["state"] / 2**20
+        rows.append((name, *(f"{figure:.0f}" for figure in figures)))
+    say(table(("busiest rank", "ms", "GFLOP", "MiB of state"), rows))
+    return {"measured": ranks}
 
 
 def measure(rounds: int) -> dict[str, dict[str, float]]:

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from mindspore import Parameter, ParameterTuple, Tensor, nn
 
-from ms_optim import native
+from ms_optim import checks, native, plots
 from ms_optim.accuracy import oracle
 from ms_optim.benchmarks.peers import PEERS, RATE, update_scale
-from ms_optim.benchmarks.timing import alternate, seconds
-from ms_optim.benchmarks.workloads import Shape
+from ms_optim.benchmarks.timing import Say, alternate, seconds
+from ms_optim.benchmarks.workloads import WORKLOADS, Shape
 from ms_optim.native import machine
 from ms_optim.optimizers import AdamW, Muon
+from ms_optim.tables import table
 
 Call = Callable[[], Any]
 OURS: dict[str, Callable[[Any], nn.Optimizer]] = {
@@ -36,6 +37,62 @@ OURS: dict[str, Callable[[Any], nn.Optimizer]] = {
     "adamw direct": lambda params: AdamW(params, weight_decay=0.1, backend="native"),
     "mindspore adamw": lambda params: nn.AdamWeightDecay(params, weight_decay=0.1),
 }
+
+
+_FLOAT32 = "torch float32", "torch gram float32"
+_BFLOAT16 = "torch muon", "torch gram bfloat16"
+# Each of ours, and its groups of peers. It is held against the fastest of each group.
+_AGAINST = {
+    "float32": (_FLOAT32,),
+    "rational": (_FLOAT32, ("torch rational",), ("float32",)),
+    "rational int16": ((*_FLOAT32, *_BFLOAT16, "torch rational"), ("rational",)),
+    "int16": (_FLOAT32 + _BFLOAT16, ("torch muon",), ("float32",)),
+    "bfloat16": (_FLOAT32 + _BFLOAT16, ("torch muon",)),
+    "cubic5": (("float32",),),
+    "normuon": (("float32",),),
+    "cautious": (("float32",),),
+    "graph": (_FLOAT32, ("torch float32",)),
+    "adamw": (("torch adamw",), ("mindspore adamw",)),
+    "adamw direct": (("torch adamw",),),
+}
+
+
+def report(
+    say: Say, parts: Sequence[str], only: Sequence[str] | None, rounds: int
+) -> dict[str, Any]:
+    torch.set_num_threads(native.load().threads)
+    names = [*OURS, *PEERS]
+    native_bfloat16 = "avx512_bf16" in native.load().supported
+    if not native_bfloat16:
+        names = [name for name in names if name not in _BFLOAT16]
+        say("no bfloat16 instructions: PyTorch would emulate them, so those peers are not timed")
+    names = [checks.choice("contender", name, names) for name in only or names]
+    peaks = {"float32": peak_rate(torch.float32)}
+    if native_bfloat16 and "bfloat16" in names:
+        peaks["bfloat16"] = max(peaks["float32"], peak_rate(torch.bfloat16))
+    results: dict[str, Any] = {"peak_flops": peaks, "workloads": {}}
+    say("peak product rate: " + ", ".join(f"{k} {v / 1e9:.0f} GFLOP/s" for k, v in peaks.items()))
+    for name in (name for name in WORKLOADS if name in parts):
+        results["workloads"][name] = found = measure(WORKLOADS[name], names, rounds)
+        found["speed_ups"] = {name: _speed_ups(name, found["seconds"]) for name in names}
+        say(f"\n{_times(name, found, peaks)}")
+    if "errors" in parts:
+        ours = "float32", "int16", "bfloat16", "rational", "rational int16", "graph"
+        muons = (*ours, *_FLOAT32, "torch rational", *_BFLOAT16)
+        shapes = ((256, 768), (512, 128), (256, 256))
+        results["errors"] = {f"{r}x{c}": errors((r, c), muons) for r, c in shapes}
+        for shape, found in results["errors"].items():
+            rows = [(name, *(f"{x:.1e}" for x in row.values())) for name, row in found.items()]
+            say("\n" + table((f"error at {shape}", *found["float32"]), rows))
+    if "growth" in parts:
+        results["growth"] = found = growth(rounds)
+        few, many = found.values()
+        rows = [
+            (k, f"{few[k] * 1e3:.0f}", f"{many[k] * 1e3:.0f}", f"{many[k] / few[k]:.1f}x")
+            for k in few
+        ]
+        say("\n" + table(("ms for matrices of 64x192", "100", "1000", "ratio"), rows))
+    return results
 
 
 class _Compiled(nn.Cell):
@@ -167,3 +224,37 @@ def _first_updates(count: int) -> tuple[dict[str, float], dict[str, Call]]:
     calls = {"direct": lambda: optimizer(grads), "compiled": compiled.step}
     first = {f"{name}, first update": building + seconds(call) for name, call in calls.items()}
     return first, calls
+
+
+def _speed_ups(name: str, seconds: dict[str, float]) -> dict[str, float]:
+    timed = ([peer for peer in group if peer in seconds] for group in _AGAINST.get(name, ()))
+    fastest = [min(group, key=seconds.__getitem__) for group in timed if group]
+    return {peer: seconds[peer] / seconds[name] for peer in fastest}
+
+
+def _times(workload: str, found: dict[str, Any], peaks: dict[str, float]) -> str:
+    rows = []
+    for name, taken in found["seconds"].items():
+        ratios = ", ".join(f"{x:.2f}x {peer}" for peer, x in found["speed_ups"][name].items())
+        rate = of_peak = room = ""
+        if name in found["flops"]:
+            rate = f"{found['flops'][name] / taken / 1e9:.0f}"
+            room = f"{found['workspace'][name]:.2f}x"
+        if peak := peaks.get("float32" if name == "rational" else name):
+            of_peak = f"{found['flops'][name] / taken / peak:.0%}"
+        rows.append((name, f"{taken * 1e3:.1f}", rate, of_peak, room, ratios))
+    return table((workload, "ms", "GFLOP/s", "of peak", "workspace", "speed against"), rows)
+
+
+def draw(path: str, results: dict[str, Any]) -> None:
+    workloads = results["workloads"]
+    with plots.panels(path, max(len(workloads), 1)) as axes:
+        for panel, (workload, found) in zip(axes, workloads.items()):
+            bars = {
+                f"{name} / {peer}": ratio
+                for name, ratios in found["speed_ups"].items()
+                for peer, ratio in ratios.items()
+            }
+            panel.barh(list(bars), list(bars.values()))
+            panel.axvline(1, color="black")
+            panel.set(title=workload, xlabel="times as fast")

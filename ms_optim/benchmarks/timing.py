@@ -3,13 +3,16 @@
 import argparse
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from statistics import median
 from typing import Any
 
 from ms_optim import files, native
 from ms_optim.native import machine
+from ms_optim.tables import table
+
+Say = Callable[[str], None]  # shows a benchmark's findings as they come
 
 # Long enough for a contender's idle threads to stop spinning before the next one starts.
 _PAUSE = 0.02
@@ -37,6 +40,15 @@ def seconds(call: Callable[[], Any]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+def growth_table(counts: Sequence[int], found: Mapping[str, Sequence[float]], digits: int) -> str:
+    """The seconds for few parameters and for many, and their ratio."""
+    rows = [
+        (name, f"{few:.{digits}f}", f"{many:.{digits}f}", f"{many / few:.1f}x")
+        for name, (few, many) in found.items()
+    ]
+    return table(("seconds for parameters", *map(str, counts), "ratio"), rows)
 
 
 def describe_machine() -> dict[str, Any]:

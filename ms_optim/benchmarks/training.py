@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mindspore import Parameter, Tensor, nn
 
-from ms_optim.benchmarks.timing import seconds
+from ms_optim.benchmarks.timing import Say, seconds
 from ms_optim.lm.config import GPTConfig
 from ms_optim.lm.gpt import GPT
 from ms_optim.lm.text import Corpus, read_text
@@ -16,6 +16,18 @@ from ms_optim.memory import peak_resident
 from ms_optim.optimizers import AdamW, Muon
 from ms_optim.trainer import Hook, Trainer
 from ms_optim.training import TrainStep
+
+
+def report(say: Say, steps: int) -> dict[str, Any]:
+    found = {
+        **{f"checkpoint: {key}": value for key, value in save_overhead().items()},
+        "TrainStep / TrainOneStepCell, Muon": step_overhead(Muon, steps),
+        "TrainStep / TrainOneStepCell, nn.SGD": step_overhead(nn.SGD, steps),
+        "Trainer / TrainStep": trainer_overhead(steps),
+    }
+    for label, value in found.items():
+        say(f"{label}: {value:.3f}")
+    return found
 
 
 def _model(kind: Any = Muon) -> tuple[GPT, nn.Optimizer]:

@@ -4,7 +4,7 @@ import argparse
 
 from ms_optim import checks
 from ms_optim.benchmarks import timing
-from ms_optim.tables import table
+from ms_optim.commands import _benchmark
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,14 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    counts = checks.integer("parameters", args.parameters), 10 * args.parameters
-    checks.integer("rounds", args.rounds)
-    results = timing.begin(args)
-
-    from ms_optim.benchmarks import checkpoints
-
-    found = checkpoints.times(counts, args.rounds)
-    rows = [(name, f"{a:.4f}", f"{b:.4f}", f"{b / a:.1f}x") for name, (a, b) in found.items()]
-    print(table(("seconds for parameters", *map(str, counts), "ratio"), rows))
-    timing.write(args, {**results, "parameters": counts, "seconds": found})
-    return 0
+    parameters = checks.integer("parameters", args.parameters)
+    return _benchmark.run(args, "checkpoints", parameters, checks.integer("rounds", args.rounds))

@@ -6,6 +6,7 @@ compiled program, not timings.
 
 import argparse
 import json
+from functools import partial
 
 from ms_optim import checks, files
 from ms_optim.benchmarks import cluster
@@ -45,32 +46,7 @@ def run(args: argparse.Namespace) -> int:
         checks.integer(name, getattr(args, name))
     for path in filter(None, (args.json, args.cache)):
         files.check_output(path)
-    jobs = {(w, n): _config(args, w, n) for w in args.worlds for n in args.layers}
-    results = []
-    for (world, layers), config in jobs.items():
-        ranks = args.ranks or cluster.some_ranks(world)
-        result = cluster.count_ours(config, ranks, args.jobs)
-        result["mindformers"] = None if args.ours_only else cluster.count_theirs(config, args.cache)
-        print(
-            f"\n{layers} layers of width {args.width} with {args.experts} experts, on {world} "
-            f"devices: DP {world // args.tp} × TP {args.tp}, EP {args.ep}, OP {args.op}\n"
-            f"{cluster.report(result)}",
-            flush=True,
-        )
-        results.append({"world": world, "layers": layers, **result})
+    results = cluster.report(partial(print, flush=True), args)
     if args.json:
         files.write_text(args.json, json.dumps(results, indent=1))
     return 0
-
-
-def _config(args: argparse.Namespace, world: int, layers: int) -> configs.Config:
-    if checks.integer("worlds", world) % args.tp:
-        raise ValueError(f"the TP size {args.tp} does not divide the world {world}")
-    model = cluster.deepseek(
-        checks.integer("layers", layers), args.width, args.experts, args.vocabulary
-    )
-    config = cluster.job(model, world // args.tp, args.tp, args.ep, args.op)
-    for assignment in args.set:
-        configs.override(config, assignment)
-    configs.check(config)
-    return config

@@ -4,7 +4,7 @@ import argparse
 
 from ms_optim import checks
 from ms_optim.benchmarks import timing
-from ms_optim.tables import table
+from ms_optim.commands import _benchmark
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,20 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    counts = checks.integer("layers", args.layers), 10 * args.layers
-    results = timing.begin(args)
-
-    import mindspore as ms
-
-    from ms_optim.benchmarks.compiling import first_update
-
-    ms.set_context(mode=ms.GRAPH_MODE)
-    first_update(1, clip=True)  # the compiler's own start would flatter the ratio
-    found = {
-        name: [first_update(count, clip) for count in counts]
-        for name, clip in (("Muon", False), ("with QK-clip", True))
-    }
-    rows = [(name, f"{a:.1f}", f"{b:.1f}", f"{b / a:.1f}x") for name, (a, b) in found.items()]
-    print(table(("seconds for parameters", *(str(3 * n) for n in counts), "ratio"), rows))
-    timing.write(args, {**results, "seconds": found})
-    return 0
+    return _benchmark.run(args, "compiling", checks.integer("layers", args.layers))

@@ -1,21 +1,16 @@
 """Fine-tune a published GPT-2 with AdamW and with Muon, in full and with LoRA, at tuned rates."""
 
 import argparse
-import gc
-import math
-from functools import partial
-from typing import Any
 
 from ms_optim import checks
-from ms_optim.benchmarks import sweep, timing
+from ms_optim.benchmarks import timing
+from ms_optim.commands import _benchmark
 from ms_optim.lm import passages
 from ms_optim.lm.pretrained import Pretrained
 from ms_optim.lm.text import read_text
-from ms_optim.tables import table
 
 _RUNS = ("adamw", "muon", "adamw-lora", "muon-lora")
 _COUNTS = ("num_steps", "batch_size", "eval_passages", "lora", "seeds")
-_FIRST_RATES = {"": 2e-4, "lora": 2e-3}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,43 +45,5 @@ def run(args: argparse.Namespace) -> int:
         held_out["other text"] = cut(args.other_text)[: args.eval_passages]
         if not held_out["other text"]:
             raise ValueError(f"{args.other_text!r} has too few tokens to make a passage")
-    results = timing.begin(args)
-
-    import mindspore as ms
-
-    from ms_optim.benchmarks.finetuning import losses_after
-    from ms_optim.lm.finetune import Job
-
-    ms.set_context(mode=ms.PYNATIVE_MODE)  # short runs, which a compile would outlast
-    trials: dict[tuple[str, float, int], dict[str, float]] = {}
-
-    def trial(name: str, rate: float, seed: int = 0, updates: int = args.num_steps) -> float:
-        optimizer, _, lora = name.partition("-")
-        sizes = args.num_steps, args.batch_size, 1, args.num_steps
-        job = Job(optimizer, rate, 0.01, *sizes, seed, lora=args.lora if lora else None)
-        trials[name, rate, seed] = found = losses_after(
-            job, pretrained, training, held_out, updates
-        )
-        gc.collect()
-        print(f"{name}, rate {rate:g}, seed {seed}: {found}", flush=True)
-        return found["validation"] if math.isfinite(found["validation"]) else math.inf
-
-    trial("adamw-lora", 0.0, updates=0)
-    published = trials.popitem()[1]
-    rows: list[Any] = [("published", "", *(f"{x:.3f}" for x in published.values()))]
-    tuned = {
-        name: sweep.tune(partial(trial, name), _FIRST_RATES[name.partition("-")[2]], args.budget)
-        for name in args.runs
-    }
-    for name, losses in tuned.items():
-        best = min(losses, key=losses.__getitem__)
-        for seed in range(1, args.seeds):
-            trial(name, best, seed)
-        seeds = [trials[name, best, seed] for seed in range(args.seeds)]
-        edge = " (at an edge)" if best in (min(losses), max(losses)) else ""
-        columns = (", ".join(f"{each[key]:.3f}" for each in seeds) for key in held_out)
-        rows.append((name, f"{best:g}{edge}", *columns))
-    print(table(("run", "best rate", *held_out), rows))
-    listed = [dict(zip(("run", "rate", "seed"), key)) | found for key, found in trials.items()]
-    timing.write(args, {**results, "published": published, "trials": listed})
-    return 0
+    # These runs are short, and a compile would outlast them.
+    return _benchmark.run(args, "finetuning", args, pretrained, training, held_out, pynative=True)

@@ -4,7 +4,7 @@ import argparse
 
 from ms_optim import checks
 from ms_optim.benchmarks import timing
-from ms_optim.tables import table
+from ms_optim.commands import _benchmark
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,20 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checks.integer("rounds", args.rounds)
-    results = timing.begin(args)
-
-    import mindspore as ms
-
-    from ms_optim.benchmarks import pynative
-
-    ms.set_context(mode=ms.PYNATIVE_MODE)
-    found = pynative.measure(args.rounds)
-    stock = found[pynative.STOCK]["each"]
-    rows = [
-        (name, f"{own['each'] * 1e3:.1f}", f"{own['each'] / stock:.2f}x", f"{own['first']:.1f}")
-        for name, own in found.items()
-    ]
-    print(table(("optimizer", "ms", "time against stock", "first update, s"), rows))
-    timing.write(args, {**results, "seconds": found})
-    return 0
+    return _benchmark.run(args, "pynative", checks.integer("rounds", args.rounds), pynative=True)

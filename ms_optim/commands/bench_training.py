@@ -4,6 +4,7 @@ import argparse
 
 from ms_optim import checks
 from ms_optim.benchmarks import timing
+from ms_optim.commands import _benchmark
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,22 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checks.integer("steps", args.steps)
-    results = timing.begin(args)
-
-    import mindspore as ms
-
-    from ms_optim.benchmarks import training
-    from ms_optim.optimizers import Muon
-
-    ms.set_context(mode=ms.GRAPH_MODE)
-    found = {
-        **{f"checkpoint: {key}": value for key, value in training.save_overhead().items()},
-        "TrainStep / TrainOneStepCell, Muon": training.step_overhead(Muon, args.steps),
-        "TrainStep / TrainOneStepCell, nn.SGD": training.step_overhead(ms.nn.SGD, args.steps),
-        "Trainer / TrainStep": training.trainer_overhead(args.steps),
-    }
-    for label, value in found.items():
-        print(f"{label}: {value:.3f}")
-    timing.write(args, {**results, **found})
-    return 0
+    return _benchmark.run(args, "training", checks.integer("steps", args.steps))
