@@ -9,9 +9,16 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 FLAGS = [
-    *("-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-fopenmp-simd"),
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-pthread",
+    "-fvisibility=hidden",
+    "-fopenmp-simd",
     # Without fused multiply-adds, an element gets the same bits in a loop's body and in its tail.
-    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-trapping-math",
     *(["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []),
 ]
 

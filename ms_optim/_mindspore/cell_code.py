@@ -36,7 +36,9 @@ def _resolved(function: FunctionType, cell: nn.Cell) -> Iterator[tuple[str, Any]
     yield from named.items()
     for name in names - named.keys():
         yield name, _attribute(cell, name[1:])
-        yield from ((name, vars(each)[name[1:]]) for each in holders if name[1:] in vars(each))
+        yield from (
+            (name, vars(holder)[name[1:]]) for holder in holders if name[1:] in vars(holder)
+        )
 
 
 def _is_users(function: Any) -> bool:

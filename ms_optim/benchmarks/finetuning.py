@@ -54,7 +54,7 @@ def report(
             trial(name, best, seed)
         seeds = [trials[name, best, seed] for seed in range(args.seeds)]
         edge = " (at an edge)" if best in (min(losses), max(losses)) else ""
-        columns = (", ".join(f"{each[key]:.3f}" for each in seeds) for key in held_out)
+        columns = (", ".join(f"{seed[key]:.3f}" for seed in seeds) for key in held_out)
         rows.append((name, f"{best:g}{edge}", *columns))
     say(table(("run", "best rate", *held_out), rows))
     listed = [dict(zip(("run", "rate", "seed"), key)) | found for key, found in trials.items()]
@@ -80,5 +80,5 @@ def losses_after(
 
 def _loss(step: TrainStep, rows: Sequence[Passage]) -> float:
     outputs = [step.forward(**collate(rows[n : n + 4])) for n in range(0, len(rows), 4)]
-    losses, counts = ([float(each[key]) for each in outputs] for key in ("loss", "tokens"))
+    losses, counts = ([float(output[key]) for output in outputs] for key in ("loss", "tokens"))
     return float(np.average(losses, weights=counts))

@@ -46,8 +46,8 @@ def measure(rounds: int) -> dict[str, dict[str, float]]:
         weights = [Parameter(grad.asnumpy().copy(), f"w{n}") for n, grad in enumerate(grads)]
         calls[name] = partial(_update, kind(weights, weight_decay=0.01), grads)
     first = {name: seconds(call) for name, call in calls.items()}
-    each = alternate(calls, rounds)
-    return {name: {"first": first[name], "each": each[name]} for name in calls}
+    later = alternate(calls, rounds)
+    return {name: {"first": first[name], "each": later[name]} for name in calls}
 
 
 def _update(optimizer: nn.Optimizer, grads: Any) -> None:

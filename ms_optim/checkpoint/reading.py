@@ -119,7 +119,7 @@ class Saved:
                 raise ValueError(f"{other}: it lacks {name}")
             types = {about["dtype"], item.dtype}
             # `state_dtype` is a setting, and may have changed.
-            converts = section == "optimizer" and all("float" in each for each in types)
+            converts = section == "optimizer" and all("float" in kind for kind in types)
             if about["shape"] != item.whole_shape or (len(types) > 1 and not converts):
                 raise ValueError(
                     f"{other}: {name} is {about['dtype']} of shape {tuple(about['shape'])} there, "

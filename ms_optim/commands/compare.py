@@ -40,8 +40,8 @@ def _printable(text: str) -> str:
 
 
 def _plot(args: argparse.Namespace, a: npz.Run, b: npz.Run) -> None:
-    for path, each in ((args.a, a), (args.b, b)):
-        if CURVE not in each.arrays or each.arrays[CURVE].ndim != 1:
+    for path, found in ((args.a, a), (args.b, b)):
+        if CURVE not in found.arrays or found.arrays[CURVE].ndim != 1:
             raise ValueError(f"cannot plot {path!r}: it has no list of {CURVE!r}")
     first, second = a.arrays[CURVE].astype(float), b.arrays[CURVE].astype(float)
     with plots.panels(args.plot_path, 2) as (curves, gap):

@@ -18,8 +18,17 @@ _RATES = {"muon": 0.01, "adamw": 0.005}
 _MIB = 1 << 20
 # These may differ when a run is resumed, since they do not change what it computes.
 _FREE = (
-    *("text", "plot", "work_dir", "resume", "backend", "offload", "swap", "scratch"),
-    *("target_memory", "reduction_memory", "also_unclipped"),
+    "text",
+    "plot",
+    "work_dir",
+    "resume",
+    "backend",
+    "offload",
+    "swap",
+    "scratch",
+    "target_memory",
+    "reduction_memory",
+    "also_unclipped",
 )
 
 
@@ -82,8 +91,17 @@ def run(args: argparse.Namespace) -> int:
         options["method"] = args.method
     offload, swap = _memory(args)
     job = Job(
-        *(model, args.optimizer, rate, args.num_steps, args.batch_size, args.eval_every),
-        *({**options, "offload": offload}, args.accumulation_steps, args.fp16, swap, args.seed),
+        model,
+        args.optimizer,
+        rate,
+        args.num_steps,
+        args.batch_size,
+        args.eval_every,
+        {**options, "offload": offload},
+        args.accumulation_steps,
+        args.fp16,
+        swap,
+        args.seed,
     )
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(args.work_dir or temporary).expanduser()

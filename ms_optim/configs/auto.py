@@ -12,8 +12,14 @@ _DEFAULTS = {"weight_decay": 0.0, "warmup_num_steps": 0}
 # Hugging Face's names for what its trainer fills in.
 _THEIR_NAMES = {"learning_rate": "lr", "max_grad_norm": "gradient_clipping"}
 _WITHOUT_DEFAULT = (
-    *("type", "lr", "total_num_steps", "cycle_min_lr", "cycle_max_lr", "milestones"),
-    *("step_size", "T_max"),
+    "type",
+    "lr",
+    "total_num_steps",
+    "cycle_min_lr",
+    "cycle_max_lr",
+    "milestones",
+    "step_size",
+    "T_max",
 )
 
 

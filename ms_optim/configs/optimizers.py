@@ -14,16 +14,38 @@ from ..optimizers import AdamWRule, MatrixRule, Optimizer, rule_named
 from .reading import Section
 
 _ENGINE = (
-    *("lr", "weight_decay", "backend", "state_dtype", "shard_state", "bucket_size"),
-    *("master_weights", "decay_norms_and_biases"),
+    "lr",
+    "weight_decay",
+    "backend",
+    "state_dtype",
+    "shard_state",
+    "bucket_size",
+    "master_weights",
+    "decay_norms_and_biases",
 )
 _BESIDE_A_MATRIX_RULE = ("adamw_lr_scale", "adamw_betas", "adamw_eps", "qk_clip_threshold")
 _ADAM = (*_ENGINE, "betas", "eps", "adam_w_mode", "bias_correction", "amsgrad", "maximize")
 _LAMB = ("betas", "eps", "bias_correction", "eps_inside_sqrt", "max_coeff", "min_coeff", "amsgrad")
 _MUON = (
-    *("momentum", "nesterov", "matched_adamw_rms", "ns_steps", "ns_coefficients", "neuron_beta"),
-    *("cautious_decay", "precision", "piece_scale", "qk_clip_threshold", "scaling", "routing"),
-    *("muon_lr", "adam_lr", "adamw_lr_scale", "betas", "eps", "adamw_betas", "adamw_eps"),
+    "momentum",
+    "nesterov",
+    "matched_adamw_rms",
+    "ns_steps",
+    "ns_coefficients",
+    "neuron_beta",
+    "cautious_decay",
+    "precision",
+    "piece_scale",
+    "qk_clip_threshold",
+    "scaling",
+    "routing",
+    "muon_lr",
+    "adam_lr",
+    "adamw_lr_scale",
+    "betas",
+    "eps",
+    "adamw_betas",
+    "adamw_eps",
     "adam_w_mode",
     "method",
 )

@@ -79,7 +79,7 @@ class RandomBatches(Sequence[Batch]):
     def __getitem__(self, index: Any) -> Any:
         chosen = range(self._count)[index]
         if isinstance(chosen, range):
-            return [self[each] for each in chosen]
+            return [self[place] for place in chosen]
         random = np.random.default_rng([self._seed, chosen])
         starts = random.integers(len(self._data) - self._context, size=self._batch_size)
         return _cut(self._data, starts, self._context)

@@ -66,14 +66,14 @@ class Attention:
         # A shared key cannot be scaled for one of its heads alone.
         of_query, of_key = (ROOT, ROOT) if kv_heads == heads else (FULL, UNCHANGED)
         if not self.qkv:
-            shares = (
+            weights = (
                 (self.query, heads, of_query),
                 (self.key, kv_heads, of_key),
                 (self.value, kv_heads, UNCHANGED),
             )
             return {
                 count(name)[0]: _by_head(self, number, [(_per_head(*count(name), number), power)])
-                for name, number, power in shares
+                for name, number, power in weights
                 if name
             }
         name, rows = count(self.qkv)

@@ -191,21 +191,21 @@ def _check(question: Question, shapes: tuple[Shape, ...], merged: Any) -> None:
 
 @ms.jit_class
 class SomeExperts:
-    """A split written for all experts, made to take one rank's share by repeating that share."""
+    """A split written for all experts, made to take one rank's shard by repeating that shard."""
 
     def __init__(self, split: Split, merge: Merge, shards: int) -> None:
         self.split_all, self.merge_all, self.shards = split, merge, shards
 
     def split(self, name: str, tensor: Tensor) -> list[Tensor]:
-        return [self.share(piece) for piece in self.split_all(name, self.repeat(tensor))]
+        return [self.first_shard(piece) for piece in self.split_all(name, self.repeat(tensor))]
 
     def merge(self, name: str, pieces: list[Tensor]) -> Tensor:
-        return self.share(self.merge_all(name, [self.repeat(piece) for piece in pieces]))
+        return self.first_shard(self.merge_all(name, [self.repeat(piece) for piece in pieces]))
 
     def repeat(self, tensor: Tensor) -> Any:
         return ops.concat((tensor,) * self.shards)
 
-    def share(self, tensor: Tensor) -> Tensor:
+    def first_shard(self, tensor: Tensor) -> Tensor:
         if tensor.shape[0] % self.shards:
             raise ValueError(f"a piece {tensor.shape} is not whole experts for each rank")
         return tensor[: tensor.shape[0] // self.shards]

@@ -41,7 +41,7 @@ def together(work: Callable[[], Any], at: str = "") -> list[Any]:
                 raise _KINDS.get(theirs["kind"], RuntimeError)(f"on rank {rank}: {theirs['error']}")
         for rank, theirs in enumerate(reports):
             if theirs["at"] != reports[0]["at"]:
-                first, other = (each["at"] or "something else" for each in (reports[0], theirs))
+                first, other = (own["at"] or "something else" for own in (reports[0], theirs))
                 raise RuntimeError(
                     f"rank 0 has come to {first}, and rank {rank} to {other}; all ranks must take "
                     "the same number of steps, and save, load and evaluate together"

@@ -34,7 +34,7 @@ def stage_ranks() -> range:
 
 
 def data_parallel(model: Any) -> tuple[int, int]:
-    """Which share of the data this rank takes, and of how many. Tensor-parallel ranks share one."""
+    """Which shard of the data this rank takes, and of how many. Tensor-parallel ranks share one."""
     tp = 1 if model is None else model.get_gpt_transformer_config().tensor_model_parallel_size
     return rank() // tp, max(world_size() // tp, 1)
 

@@ -22,10 +22,17 @@ def run_on_loopback(command: Sequence[str], workers: int, directory: Path, timeo
     logs = directory / "msrun_logs"
     logs.mkdir(parents=True, exist_ok=True)
     launcher = [
-        *(sys.executable, "-c", "from mindspore.parallel.cluster.run import main; main()"),
-        *(f"--worker_num={workers}", f"--local_worker_num={workers}", "--join=True"),
-        *(f"--master_addr={LOOPBACK}", f"--master_port={_free_port()}", f"--log_dir={logs}"),
-        *(Path(sys.executable).name, *command),
+        sys.executable,
+        "-c",
+        "from mindspore.parallel.cluster.run import main; main()",
+        f"--worker_num={workers}",
+        f"--local_worker_num={workers}",
+        "--join=True",
+        f"--master_addr={LOOPBACK}",
+        f"--master_port={_free_port()}",
+        f"--log_dir={logs}",
+        Path(sys.executable).name,
+        *command,
     ]
     # msrun finds the interpreter on PATH; it must be this one.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])

@@ -111,8 +111,8 @@ class WarmupDecayLR(WarmupLR):
 
     def construct(self, global_step: Tensor) -> Tensor:
         falling = ops.maximum(self.total - (global_step - 1), 0).astype(ms.float32) / self.length
-        share = ops.where(global_step <= self.warmup.steps, self.warmup(global_step), falling)
-        return self.min_lr + (self.max_lr - self.min_lr) * share
+        height = ops.where(global_step <= self.warmup.steps, self.warmup(global_step), falling)
+        return self.min_lr + (self.max_lr - self.min_lr) * height
 
 
 class WarmupCosineLR(LearningRateSchedule):

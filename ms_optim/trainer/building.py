@@ -21,9 +21,21 @@ from .loop import Trainer
 _OWN = ("cfg_file", "model", "train_dataset", "optimizers", "muon_model")
 _NOT_TRAINING = ("model", "pipeline", "preprocessor", "postprocessor", "dataset", "plugins")
 _TRAIN = (
-    *("work_dir", "max_epochs", "max_steps", "dataloader", "optimizer", "lr_scheduler", "seed"),
-    *("hooks", "optimizer_hook", "lr_scheduler_hook", "checkpoint", "logging", "use_fp16"),
-    *("offload", "activation_swap"),
+    "work_dir",
+    "max_epochs",
+    "max_steps",
+    "dataloader",
+    "optimizer",
+    "lr_scheduler",
+    "seed",
+    "hooks",
+    "optimizer_hook",
+    "lr_scheduler_hook",
+    "checkpoint",
+    "logging",
+    "use_fp16",
+    "offload",
+    "activation_swap",
 )
 _EVALUATION_IDLE = ("visualization", "cache_dir", "gpu_collect", "dataset")
 _PLATEAU = "ReduceLROnPlateau"

@@ -23,10 +23,25 @@ _THEIR_KEYS = {"metric_key": "metric", "max_checkpoint_num": "keep_last"}
 _STRATEGIES = ("save_strategy", "eval_strategy", "lr_strategy")
 # They are about where and how things are written, and not about training.
 _IDLE = (
-    *("save_dir", "output_dir", "out_dir", "save_last", "save_file_name", "save_trainer_state"),
-    *("save_best", "push_to_hub", "hub_repo_id", "hub_token", "private_hub", "hub_revision"),
-    *("upload_strategy", "ignore_last", "reset_flag", "skip_keys", "rounding_digits"),
-    *("ignore_rounding_keys", "opt_level"),
+    "save_dir",
+    "output_dir",
+    "out_dir",
+    "save_last",
+    "save_file_name",
+    "save_trainer_state",
+    "save_best",
+    "push_to_hub",
+    "hub_repo_id",
+    "hub_token",
+    "private_hub",
+    "hub_revision",
+    "upload_strategy",
+    "ignore_last",
+    "reset_flag",
+    "skip_keys",
+    "rounding_digits",
+    "ignore_rounding_keys",
+    "opt_level",
 )
 _IDLE_IN = {
     "JsonLoggerHook": ("by_epoch",),

@@ -42,7 +42,7 @@ class Loader(Batcher):
     """This rank's batches of a `mindspore.dataset` pipeline or a Python sequence.
 
     Args:
-        share: This rank's place among the data-parallel ranks, and their number.
+        shard: This rank's place among the data-parallel ranks, and their number.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Loader(Batcher):
         model: nn.Cell,
         batch_size: int | None,
         *,
-        share: tuple[int, int],
+        shard: tuple[int, int],
         generators: Generators | None = None,
         even: bool = True,
         shuffle: bool = False,
@@ -69,16 +69,16 @@ class Loader(Batcher):
         if not self._size:
             raise ValueError("the data set is empty")
         self._sharded = self._piped and dataset.is_sharded()
-        self._place, self._shares = (0, 1) if self._sharded else share
-        self._stride = self._shares * (self.batch_size or 1)
-        usable = self._size - self._size % self._shares if even else self._size
-        self._items = len(range(self._place, usable, self._shares))
+        self._shard_id, self._num_shards = (0, 1) if self._sharded else shard
+        self._stride = self._num_shards * (self.batch_size or 1)
+        usable = self._size - self._size % self._num_shards if even else self._size
+        self._items = len(range(self._shard_id, usable, self._num_shards))
         if checks.flag("drop_last", drop_last):
             self._items -= self._items % (batch_size or 1)
         if even and not self._items:
             raise ValueError(
-                f"the data set's {self._size} item(s) leave no batch for each of {self._shares} "
-                "rank(s)"
+                f"the data set's {self._size} item(s) leave no batch for each of "
+                f"{self._num_shards} rank(s)"
             )
         self.length = math.ceil(self._items / (self.batch_size or 1))
         self._order: dict[str, Any] | None = None  # of the epoch in progress
@@ -106,18 +106,19 @@ class Loader(Batcher):
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[Any]:
         order = self._order or self._own_order()
-        skipped, end = start * self._stride, self._items * self._shares
+        skipped, end = start * self._stride, self._items * self._num_shards
         if skipped >= end:
             return iter(())
         if self._piped:
             seed = np.random.default_rng([order["pipeline_seed"], order["seed"], epoch])
             rows = self._rows(int(seed.integers(2**31)))
-            own = islice(self._after(skipped, rows), self._place, end - skipped, self._shares)
+            rows = self._after(skipped, rows)
+            own = islice(rows, self._shard_id, end - skipped, self._num_shards)
             return self.collated(map(self._row, own))
         indices: Any = range(self._size)
         if order["shuffle"]:
             indices = np.random.default_rng([order["seed"], epoch]).permutation(self._size)
-        indices = indices[skipped + self._place : end : self._shares]
+        indices = indices[skipped + self._shard_id : end : self._num_shards]
         return self.collated(self._read(indices, start))
 
     def position(self, start: int) -> Position:

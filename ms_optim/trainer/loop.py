@@ -99,8 +99,8 @@ class Trainer:
         self.hooks: list[Hook] = []
         data = {"dataset": dataset, "eval_dataset": eval_dataset, "collate_fn": collate_fn}
         self._generators = Generators(lambda: {**data, **hook_states.by_name(self.hooks)}, self)
-        share = data_parallel(getattr(optimizer, "model", None))
-        both = {"share": share, "collate_fn": collate_fn, "generators": self._generators}
+        shard = data_parallel(getattr(optimizer, "model", None))
+        both = {"shard": shard, "collate_fn": collate_fn, "generators": self._generators}
         order = {"shuffle": shuffle, "drop_last": drop_last, "seed": seed}
         self.train_dataloader = loader(dataset, model, batch_size, **both, **order)
         if self.train_dataloader.once and (max_epochs or 1) > 1:

@@ -135,5 +135,5 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
         module = getattr(sys.modules.get(type(value).__module__), "__dict__", {})
         with suppress(TypeError):  # it has no attributes
             parts.update(vars(value))
-    top_level = [(f"global {name}", each) for name, each in list(module.items()) if _access(each)]
+    top_level = [(f"global {name}", held) for name, held in list(module.items()) if _access(held)]
     return [*parts.items(), *top_level]

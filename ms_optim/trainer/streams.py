@@ -29,7 +29,7 @@ class Stream(Batcher):
         model: nn.Cell,
         batch_size: int | None,
         *,
-        share: tuple[int, int],
+        shard: tuple[int, int],
         generators: Generators | None = None,
         even: bool = True,
         shuffle: bool = False,
@@ -41,7 +41,7 @@ class Stream(Batcher):
         if checks.flag("shuffle", shuffle):
             raise ValueError("shuffle is for a sequence; an iterable must shuffle itself")
         self.dataset, self.once = dataset, isinstance(dataset, Iterator)
-        self._share, self._stride = share, share[1] * (self.batch_size or 1)
+        self._shard, self._stride = shard, shard[1] * (self.batch_size or 1)
         self._drop_last = checks.flag("drop_last", drop_last)
         self._latest: Any = None
         self._read = 0  # the epoch's items up to the latest, over all ranks
@@ -95,7 +95,7 @@ class Stream(Batcher):
         """The items after those that the saved run had read, with however many ranks."""
         saved = self._saved or {}
         # An older checkpoint has only the mark, which is of the last item that was dealt out.
-        dealt = 1 if "read" in saved else self._share[1]
+        dealt = 1 if "read" in saved else self._shard[1]
         with self._generators.replaying(self._random):
             items = self._items(epoch)
             for count, item in enumerate(islice(items, saved.get("read", start * self._stride)), 1):
@@ -109,9 +109,10 @@ class Stream(Batcher):
         return items
 
     def _own(self, items: Iterator[Any]) -> Iterator[Any]:
-        place, shares = self._share
-        while len(dealt := list(islice(items, shares))) > (shares - 1 if self.even else place):
+        shard_id, num_shards = self._shard
+        needed = num_shards if self.even else shard_id + 1
+        while len(dealt := list(islice(items, num_shards))) >= needed:
             if not self._read and world_size() > 1:
                 self._first = checksum(dealt[0])
             self._latest, self._read = dealt[-1], self._read + len(dealt)
-            yield dealt[place]
+            yield dealt[shard_id]

@@ -27,7 +27,7 @@ class MovingAverage(nn.Cell):
     def __init__(self, weights: ParameterTuple, decay: float) -> None:
         super().__init__(auto_prefix=False)
         self.weights, self.in_use = weights, False
-        self.first_share, self.log_decay = 1 - decay, math.log(decay) if decay else -math.inf
+        self.gain, self.log_decay = 1 - decay, math.log(decay) if decay else -math.inf
         self.count = Parameter(Tensor(0, ms.int64), "train_step.averaged_updates", False)
         self.averages = ParameterTuple(
             Parameter(Tensor(np.zeros(p.shape, np.float32)), f"train_step.average.{p.name}", False)
@@ -36,9 +36,9 @@ class MovingAverage(nn.Cell):
 
     def construct(self) -> Tensor:
         count = self.count + 1
-        share = self.first_share / -ops.expm1(count.astype(ms.float32) * self.log_decay)
-        share = ops.select(count == 1, ops.ones_like(share), share)
-        ops.Map()(ops.partial(_move, share), self.averages, self.weights)
+        fraction = self.gain / -ops.expm1(count.astype(ms.float32) * self.log_decay)
+        fraction = ops.select(count == 1, ops.ones_like(fraction), fraction)
+        ops.Map()(ops.partial(_move, fraction), self.averages, self.weights)
         aclnn.assign(self.count, count)
         return count
 
@@ -60,5 +60,5 @@ class MovingAverage(nn.Cell):
             self.in_use = False
 
 
-def _move(share: Tensor, average: Parameter, weight: Parameter) -> Tensor:
-    return aclnn.assign_add(average, share * (widen(weight) - average))
+def _move(fraction: Tensor, average: Parameter, weight: Parameter) -> Tensor:
+    return aclnn.assign_add(average, fraction * (widen(weight) - average))

@@ -28,7 +28,7 @@ class GlobalNorm(nn.Cell):
 
     def __init__(self, layouts: Sequence[ShardLayout], order: float, native: bool) -> None:
         super().__init__(auto_prefix=False)
-        self.order, self.kernel, self.shares = float(order), None, None
+        self.order, self.kernel, self.factors = float(order), None, None
         self.one, self.large = Tensor(1, ms.float32), Tensor(1 / _SHRINK, ms.float32)
         ends = np.cumsum([math.prod(layout.local_shape) for layout in layouts])
         room = max(int(ends[-1]) // _TURNS, 1 << 20)
@@ -37,13 +37,13 @@ class GlobalNorm(nn.Cell):
         if native and order == 2:
             self.kernel = Kernel("mso_global_norm", [((1 + len(layouts),), ms.float32)])
         if any(layout.sharded for layout in layouts):
-            shares = [len(layout.replicas) ** (-1 / order) for layout in layouts]
-            self.shares, self.all_gather = Tensor(shares, ms.float32), ops.AllGather()
+            factors = [len(layout.replicas) ** (-1 / order) for layout in layouts]
+            self.factors, self.all_gather = Tensor(factors, ms.float32), ops.AllGather()
 
     def construct(self, grads: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         total, norms = self.local(grads)
-        if self.shares is not None:
-            own = _norm(self.order, norms * self.shares)
+        if self.factors is not None:
+            own = _norm(self.order, norms * self.factors)
             total = _norm(self.order, self.all_gather(own.reshape(1)))
         return total, norms
 

@@ -24,7 +24,12 @@ JOBS = {
     "telechat3 in blocks": small_job("telechat3", 1, 2, 1, 1, EXACT, **ONE, **CONTIGUOUS, **BLOCKS),
     "qwen3 per head": small_job("qwen3", 1, 2, 1, 1, EXACT | {"per_head": True}, **ONE),
     "concatenated, per head, with prediction": small_job(
-        *("deepseek_v3", 1, 2, 2, 1, EXACT | {"per_head": True}),
+        "deepseek_v3",
+        1,
+        2,
+        2,
+        1,
+        EXACT | {"per_head": True},
         **ONE | BLOCKS | {"first_k_dense_replace": 0},
         mla_qkv_concat=True,
         num_nextn_predict_layers=1,

@@ -60,7 +60,7 @@ def test_a_generator_goes_on_where_it_stopped_and_its_early_end_is_reported(tmp_
     ("even", "sizes"), [(True, [[2, 1]] * 3), (False, [[2, 2], [2, 1], [2, 1]])]
 )
 def test_ranks_share_an_iterable_without_overlap(even, sizes):
-    shares = [list(loader(Iterable(), Model(), 2, share=(n, 3), even=even)) for n in range(3)]
+    shares = [list(loader(Iterable(), Model(), 2, shard=(n, 3), even=even)) for n in range(3)]
     assert [[len(batch["feat"]) for batch in share] for share in shares] == sizes
     seen = {x for share in shares for batch in share for x in batch["feat"][:, 0].tolist()}
     assert len(seen) == sum(map(sum, sizes))

@@ -146,7 +146,7 @@ def test_a_signal_saves_in_mid_epoch_and_the_run_resumes_exactly(tmp_path, data,
 def test_ranks_share_a_shuffled_epoch_without_overlap(data):
     def order(epoch, place):
         dataset, shuffle = data()
-        loader = Loader(dataset, Model(), 2, share=(place, 3), shuffle=shuffle)
+        loader = Loader(dataset, Model(), 2, shard=(place, 3), shuffle=shuffle)
         return [x for batch in loader.batches(epoch) for x in batch["feat"][:, 0].tolist()]
 
     shares = [order(0, place) for place in range(3)]

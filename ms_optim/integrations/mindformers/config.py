@@ -28,8 +28,12 @@ _DIVIDED = (
 _THEIR_KEYS = {
     "AdamW": ("betas", "eps", "swap", "use_fused", "amsgrad", "maximize"),
     "Muon": (
-        *("matched_adamw_rms", "momentum", "nesterov"),
-        *("adamw_betas", "adamw_eps", "qk_clip_threshold"),
+        "matched_adamw_rms",
+        "momentum",
+        "nesterov",
+        "adamw_betas",
+        "adamw_eps",
+        "qk_clip_threshold",
     ),
 }
 
