@@ -10,6 +10,7 @@ from ms_optim.accuracy import oracle, reference
 from ms_optim.native import INSTRUCTIONS, Library, words
 from ms_optim.native.plan import encode
 from ms_optim.newton_schulz.coefficients import resolve
+from tests.native.raw_codes import check_codes
 
 NONE = words.NONE
 SHAPES = [(1, 1), (1, 37), (33, 1), (97, 101), (65, 301), (333, 95), (64, 64), (40, 900)]
@@ -133,5 +134,7 @@ if __name__ == "__main__":
         modelled.use_instructions(instructions)
         modelled.use_int16_above(80)
         check_everything(modelled)
+        if instructions in ("generic", "avx2"):
+            check_codes(modelled)
         if instructions in ("avx2", "amx"):
             check_large(modelled)

@@ -34,7 +34,10 @@ def test_all_paths_pass_under_address_sanitizer_on_a_model_of_the_instructions(
     command = *COMPILE, "-fsanitize=address"
 
     def compile_one(source):
-        model = "-include", HERE / "instruction_model.h"
+        # The codes use only AVX2, which is not modelled.
+        model = (
+            () if source.stem.startswith("codes") else ("-include", HERE / "instruction_model.h")
+        )
         subprocess.run([*command, *model, "-c", source], cwd=tmp_path, check=True)
 
     with ThreadPoolExecutor(2) as pool:

@@ -36,9 +36,10 @@ void for_chunks(const Matrix& matrix, Range rows, const Visit& visit) {
   }
 }
 
-// Advances the momentum, writes the direction, and returns the direction's sum of squares.
+// Advances the momentum, writes the direction, and returns the direction's sum of squares. Unless
+// the new momentum is to be `kept`, it must be codes, which are opened into a buffer.
 double advance(const Entry& entry, const MuonSettings& settings, Size offset, Size count,
-               float* direction) {
+               float* direction, bool kept) {
   const Entry::Buffers buffers = entry.buffers();
   const float* g = read_floats(entry.gradient, offset, count, buffers.gradient);
   float* m = entry.m.open(offset, count, buffers.m);
@@ -52,7 +53,7 @@ double advance(const Entry& entry, const MuonSettings& settings, Size offset, Si
         stream(count, update_one, g, m, direction);
         return sum_of_squares(direction, count);
       });
-  entry.m.close(offset, count, m);
+  if (kept) entry.m.close(offset, count, m, entry.step);
   return squares;
 }
 
@@ -104,7 +105,7 @@ void update_muon(const Entry& entry, const Matrix& matrix, const MuonSettings& s
   const double squares = parallel_sum(bands.count, [&](Size index) {
     double sum = 0;
     for_chunks(matrix, bands[index], [&](Size offset, Size place, Size count) {
-      sum += advance(entry, settings, offset, count, direction + place);
+      sum += advance(entry, settings, offset, count, direction + place, !entry.m.scales);
     });
     return sum;
   });
@@ -116,7 +117,7 @@ void update_muon(const Entry& entry, const Matrix& matrix, const MuonSettings& s
   const Size width = matrix.shape.columns;
   parallel_for(bands.count, [&](Size index) {
     for_chunks(matrix, bands[index], [&](Size offset, Size place, Size count) {
-      float* weight = entry.weight.open(offset, count);
+      float* weight = entry.weight.open(offset, count, entry.buffers().weight);
       vectorized([&] {
         // With NorMuon the scale changes from row to row.
         for (Size done = 0, part = count; done < count; done += part) {
@@ -132,7 +133,7 @@ void update_muon(const Entry& entry, const Matrix& matrix, const MuonSettings& s
           }
         }
       });
-      entry.weight.close(offset, count);
+      entry.weight.close(offset, count, weight);
     });
   });
 }
@@ -141,7 +142,9 @@ void update_momentum(const Entry& entry, const MuonSettings& settings) {
   const Size size = entry.gradient.size;
   parallel_for(ceil_div(size, kChunk), [&](Size index) {
     const Range chunk = nth_range(index, kChunk, size);
-    advance(entry, settings, chunk.begin, chunk.size(), entry.direction + chunk.begin);
+    float* direction =
+        entry.direction ? entry.direction + chunk.begin : entry.buffers().v;  // spare
+    advance(entry, settings, chunk.begin, chunk.size(), direction, true);
   });
 }
 

@@ -28,7 +28,7 @@ void run_all(std::vector<Task>& tasks) {
 }
 
 void update_all(const Plan& plan) {
-  std::vector<Task> tasks;
+  std::vector<Task> tasks, afterwards;
   for (const Entry& entry : plan.entries) {
     const double size = entry.gradient.size;
     const Rule& rule = *entry.rule;
@@ -42,9 +42,11 @@ void update_all(const Plan& plan) {
       for (const Matrix& matrix : entry.matrices) {
         tasks.push_back({cost_of(matrix.shape), [&] { update_muon(entry, matrix, rule.muon); }});
       }
+      if (entry.m.scales) afterwards.push_back({size, [&] { update_momentum(entry, rule.muon); }});
     }
   }
   run_all(tasks);
+  run_all(afterwards);
 }
 
 void orthogonalize_one(const float* from, float* to, Shape shape, const Iteration& iteration) {

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "codes.h"
 #include "pool.h"
 
 namespace mso {
@@ -108,13 +109,17 @@ class Reader {
     entry.rate = at("rate").scalar();
     entry.decay = at("decay").scalar();
     entry.step = *plan.step - plan.first_step + 1 - at("missed").within(INT32_MIN, INT32_MAX);
-    entry.weight.master = at("master").like(weight);
+    at("master").master(entry.weight);
     Moment* moments[] = {&entry.m, &entry.v, &entry.max_v};
     const Size needed = is_muon ? 1 : entry.rule->adam.amsgrad ? 3 : 2;
     require(at("moments").count() == needed, "a rule has another number of moments");
-    for (Size index = 0; index < needed; ++index) *moments[index] = moment(weight);
-    entry.direction = at("direction").like(weight);
-    require(entry.direction || !entry.weight.master == (weight.type == Type::kFloat32),
+    for (Size index = 0; index < needed; ++index) {
+      *moments[index] = moment(weight, index ? Type::kUint8 : Type::kInt8);
+      require(!moments[index]->scales == !entry.m.scales, "only some moments are codes");
+    }
+    entry.direction = like(weight, at("direction").integer());
+    const bool mastered = entry.weight.master || entry.weight.residuals;
+    require(entry.direction || mastered == (weight.type != Type::kFloat32),
             "each half-precision weight needs a master, and no other");
     const Size neurons_at = at("neurons").integer();
     entry.matrices.resize(at("matrices").count());
@@ -146,29 +151,49 @@ class Reader {
   }
 
   // A float32 tensor of the weight's shape, or none.
-  float* like(const Tensor& weight) {
-    const Size index = integer();
+  float* like(const Tensor& weight, Size index) {
     if (index < 0) return nullptr;
     const Tensor tensor = arguments_.of_type(index, Type::kFloat32, "state is not float32");
     require(tensor.same_shape(weight), "the shape of some state is not its weight's");
     return tensor.floats();
   }
 
-  Moment moment(const Tensor& weight) {
+  void master(Weight& weight) {
     const Size index = integer();
-    if (index >= 0) {
-      const Tensor tensor = arguments_[index];
-      require(tensor.is_float(), "a moment is not a float");
-      require(tensor.same_shape(weight), "the shape of some state is not its weight's");
-      return {tensor, file_, -1};
+    if (index < 0 || arguments_[index].type != Type::kInt8) {
+      weight.master = like(weight.values, index);
+      return;
     }
-    const Size start = at("offset").within(0, INT64_MAX / 2), name = at("dtype").integer();
-    const Type type = name == Name("float32").hash    ? Type::kFloat32
-                      : name == Name("bfloat16").hash ? Type::kBfloat16
-                      : name == Name("float16").hash  ? Type::kFloat16
-                                                      : Type::kOther;
-    require(type != Type::kOther, "a moment is not a float");
-    return {{nullptr, type}, file_, start};
+    require(weight.values.type == Type::kBfloat16, "only a bfloat16 weight has residuals");
+    require(arguments_[index].same_shape(weight.values),
+            "the shape of some state is not its weight's");
+    weight.residuals = static_cast<std::int8_t*>(arguments_[index].data);
+  }
+
+  // A tensor or a place in the file, and then its scales if it has the type of its `codes`.
+  Moment moment(const Tensor& weight, Type codes) {
+    Moment moment{{}, file_};
+    if (const Size index = integer(); index >= 0) {
+      moment.values = arguments_[index];
+      require(moment.values.same_shape(weight), "the shape of some state is not its weight's");
+    } else {
+      moment.start = at("offset").within(0, INT64_MAX / 2);
+      moment.values.type = at("dtype").type();
+    }
+    require(moment.values.is_float() || moment.values.type == codes,
+            "a moment is not a float, nor its codes");
+    if (moment.values.is_float()) return moment;
+    const Tensor scales =
+        arguments_.of_type(at("scales").integer(), Type::kFloat32, "scales are not float32");
+    require(scales.size == ceil_div(weight.size, kGroup), "a moment has another number of scales");
+    moment.scales = scales.floats();
+    return moment;
+  }
+
+  Type type() {
+    const auto named = [hash = integer()](const char* name) { return Name(name).hash == hash; };
+    return static_cast<Type>(std::find_if(std::begin(kTypeNames), std::end(kTypeNames), named) -
+                             kTypeNames);
   }
 
   // A setting that is either the only element of a tensor, or a constant.
@@ -220,11 +245,11 @@ class Reader {
 }  // namespace
 
 Entry::Buffers Entry::buffers() const {
-  const bool converts = gradient.type != Type::kFloat32;
+  const bool converts = gradient.type != Type::kFloat32 || weight.residuals;
   if (!converts && !m.needs_buffer() && !v.needs_buffer() && !max_v.needs_buffer()) return {};
   const Size chunk = std::min(kChunk, gradient.size);
-  float* first = scratch().floats(4 * chunk);
-  return {first, first + chunk, first + 2 * chunk, first + 3 * chunk};
+  float* first = scratch().floats((weight.residuals ? 5 : 4) * chunk);
+  return {first, first + chunk, first + 2 * chunk, first + 3 * chunk, first + 4 * chunk};
 }
 
 Plan read_plan(const Arguments& arguments) { return Reader(arguments).plan(); }

@@ -56,9 +56,9 @@ struct Entry {
   float* direction;  // if given, Muon only advances its momentum and writes this
   std::vector<Matrix> matrices;
 
-  // Four chunks of this thread's scratch, or none if everything is float32 in memory.
+  // Chunks of this thread's scratch, or none if everything is float32 in memory.
   struct Buffers {
-    float *gradient, *m, *v, *max_v;
+    float *gradient, *m, *v, *max_v, *weight;
   };
   Buffers buffers() const;
 };

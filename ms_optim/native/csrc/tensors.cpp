@@ -1,7 +1,9 @@
 #include "tensors.h"
 
+#include <cmath>
 #include <string_view>
 
+#include "codes.h"
 #include "isa.h"
 #include "numbers.h"
 
@@ -10,11 +12,13 @@ namespace {
 
 constexpr Size kReadAhead = 4 << 20;  // bytes
 
-Size width_of(Type type) { return type == Type::kFloat32 ? 4 : 2; }
+Size width_of(const Tensor& tensor) {
+  return tensor.is_byte() ? 1 : tensor.type == Type::kFloat32 ? 4 : 2;
+}
 
 Type type_named(std::string_view name) {
-  constexpr std::string_view kNames[] = {"float32", "float16", "bfloat16", "int32", "int64"};
-  return static_cast<Type>(std::find(std::begin(kNames), std::end(kNames), name) - kNames);
+  return static_cast<Type>(std::find(std::begin(kTypeNames), std::end(kTypeNames), name) -
+                           kTypeNames);
 }
 
 // Calls each(format, half, i) for the chunk's elements, where format is Float16 or Bfloat16.
@@ -61,7 +65,11 @@ const float* read_floats(const Tensor& tensor, Size offset, Size count, float* b
   return buffer;
 }
 
-float* Weight::open(Size offset, Size count) const {
+float* Weight::open(Size offset, Size count, float* buffer) const {
+  if (residuals) {
+    join(static_cast<std::uint16_t*>(values.data) + offset, residuals + offset, count, buffer);
+    return buffer;
+  }
   if (!master) return values.floats() + offset;
   float* exact = master + offset;
   for_halves(values, offset, count, [=](auto format, auto half, Size i) {
@@ -71,37 +79,57 @@ float* Weight::open(Size offset, Size count) const {
   return exact;
 }
 
-void Weight::close(Size offset, Size count) const {
-  if (master) write_halves(values, offset, count, master + offset);
+void Weight::close(Size offset, Size count, const float* floats) const {
+  if (master) write_halves(values, offset, count, floats);
+  if (residuals)
+    split(floats, count, static_cast<std::uint16_t*>(values.data) + offset, residuals + offset);
 }
 
 float* Moment::open(Size offset, Size count, float* buffer) const {
-  if (!in_file()) return const_cast<float*>(read_floats(values, offset, count, buffer));
-  const Size width = width_of(values.type), first = start + offset * width;
-  // On entering a stretch, ask for the next, which the disk then reads during the arithmetic.
-  const Size edge = ceil_div(first, kReadAhead) * kReadAhead;
-  if (edge < first + count * width) file.fetch_ahead(edge + kReadAhead, kReadAhead);
-  if (values.type == Type::kFloat32) {
-    file.read(first, count * width, buffer);
+  if (values.type == Type::kFloat32) return static_cast<float*>(open_stored(offset, count, buffer));
+  std::uint16_t room[kChunk];
+  void* stored = open_stored(offset, count, room);
+  if (scales) {
+    const auto convert = values.type == Type::kInt8 ? decode_signed : decode_squares;
+    convert(static_cast<std::uint8_t*>(stored), scales, {offset, offset + count}, buffer);
   } else {
-    std::uint16_t halves[kChunk];
-    file.read(first, count * width, halves);
-    read_floats({halves, values.type}, 0, count, buffer);
+    read_floats({stored, values.type}, 0, count, buffer);
   }
   return buffer;
 }
 
-void Moment::close(Size offset, Size count, const float* floats) const {
-  const Size width = width_of(values.type);
-  if (values.type == Type::kFloat32) {
-    if (in_file()) file.write(start + offset * width, count * width, floats);
-  } else if (in_file()) {
-    std::uint16_t halves[kChunk];
-    write_halves({halves, values.type}, 0, count, floats);
-    file.write(start + offset * width, count * width, halves);
+void Moment::close(Size offset, Size count, float* floats, Size step) const {
+  if (values.type == Type::kFloat32) return close_stored(offset, count, floats);
+  std::uint16_t room[kChunk];
+  void* stored = in_file() ? room : open_stored(offset, count, nullptr);
+  auto* codes = static_cast<std::uint8_t*>(stored);
+  if (values.type == Type::kInt8) {
+    encode_signed(floats, count, codes, scales + offset / kGroup);
+  } else if (values.type == Type::kUint8) {
+    vectorized([=] {
+#pragma omp simd
+      for (Size i = 0; i < count; ++i) floats[i] = std::sqrt(floats[i]);
+    });
+    encode_roots(floats, count, codes, scales + offset / kGroup, step);
   } else {
-    write_halves(values, offset, count, floats);
+    write_halves({stored, values.type}, 0, count, floats);
   }
+  close_stored(offset, count, stored);
+}
+
+void* Moment::open_stored(Size offset, Size count, void* buffer) const {
+  const Size width = width_of(values), first = start + offset * width;
+  if (!in_file()) return static_cast<char*>(values.data) + offset * width;
+  // On entering a stretch, ask for the next, which the disk then reads during the arithmetic.
+  const Size edge = ceil_div(first, kReadAhead) * kReadAhead;
+  if (edge < first + count * width) file.fetch_ahead(edge + kReadAhead, kReadAhead);
+  file.read(first, count * width, buffer);
+  return buffer;
+}
+
+void Moment::close_stored(Size offset, Size count, const void* stored) const {
+  const Size width = width_of(values);
+  if (in_file()) file.write(start + offset * width, count * width, stored);
 }
 
 }  // namespace mso

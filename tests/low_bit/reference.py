@@ -1,0 +1,74 @@
+"""The 8-bit formats in float64, from the formulas of docs/low_bit.md."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ms_optim.accuracy.reference import round_to_bfloat16
+
+
+def largest(sizes):
+    """For each entry, the largest of its group."""
+    flat = np.ravel(sizes)
+    tops = np.maximum.reduceat(flat, np.arange(0, flat.size, 32))
+    return np.repeat(tops, 32)[: flat.size].reshape(np.shape(sizes))
+
+
+def signed_codes(x):
+    z = x / np.maximum(largest(np.abs(x)), 1e-300)
+    return np.rint(127 * 2 * z / (1 + np.abs(z)))
+
+
+def signed(x):
+    """What is read back."""
+    y = signed_codes(x) / 127
+    return largest(np.abs(x)) * y / (2 - np.abs(y))
+
+
+def square_codes(v, step=None):
+    """Without a `step`, the nearest."""
+    place = np.arange(np.size(v)).reshape(np.shape(v)) % 32
+    chance = 0.5 if step is None else ((2531 * step + 128 * place) % 4096 + 0.5) / 4096
+    exact = 255 * np.sqrt(v / np.maximum(largest(v), 1e-300))
+    return np.maximum(np.floor(exact + chance), v > 0)
+
+
+def squares(v, step=None):
+    return largest(v) * (square_codes(v, step) / 255) ** 2
+
+
+def unit(weight):
+    """What a residual of 1 adds: about a 127th of half of bfloat16's spacing."""
+    return np.where(weight == 0, 0, 2.0 ** (np.frexp(weight)[1] - 9)) * 258 / 2**15
+
+
+def master(theta):
+    weight = round_to_bfloat16(theta).astype(np.float64)
+    return weight + unit(weight) * np.rint((theta - weight) / np.maximum(unit(weight), 1e-300))
+
+
+@dataclass
+class Coded:
+    """A rule of `accuracy.reference`, whose state is rounded after each step.
+
+    Attributes:
+        shards: The index of each part that has groups of its own.
+    """
+
+    rule: Any
+    masters: bool = False
+    shards: Any = (...,)
+    steps: int = 0
+
+    def step(self, gradient):
+        rule, self.steps = self.rule, self.steps + 1
+        rule.step(gradient)
+        for name in {"m", "v", "max_v"} & vars(rule).keys():
+            setattr(rule, name, state := np.array(getattr(rule, name)))
+            for part in self.shards:
+                own = state[part]
+                state[part] = signed(own) if name == "m" else squares(own, self.steps)
+        if self.masters:
+            rule.weight = master(rule.weight)
+        return rule.weight
