@@ -4,16 +4,12 @@ from typing import Any
 
 from mindspore import ops
 
+from ._mindspore.graphs import TupleItem
+
 each = ops.Map()
 
-
-class _Item(ops.Primitive):
-    def __call__(self, values: tuple[Any, ...], index: int) -> Any:
-        return values[index]
-
-
 # A function would be specialised anew, for the whole tuple, at every index.
-item = _Item("TupleGetItem")
+item = TupleItem()
 
 
 def pick(values: tuple[Any, ...], indices: tuple[int, ...]) -> tuple[Any, ...]:

@@ -1,5 +1,6 @@
 """A compiled Cell's graph as a protocol buffer, whose schema MindSpore does not document."""
 
+import pkgutil
 from typing import Any
 
 from mindspore import nn
@@ -15,3 +16,8 @@ def compiled_graph(cell: nn.Cell, without: str) -> tuple[Any, tuple[int, ...]]:
     model = schema.ModelProto()
     model.ParseFromString(cell.get_func_graph_proto())
     return model.graph, (schema.DT_FLOAT16, schema.DT_BFLOAT16)
+
+
+def parse_mindir(data: bytes) -> Any:
+    """An exported model. The simulation has no way to go on without the schema."""
+    return pkgutil.resolve_name("mindspore.train.mind_ir_pb2:ModelProto").FromString(data)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, nn
+from mindspore import Tensor, nn, ops
 
 from . import lookup
 from .dicts import differentiable_dicts
@@ -24,6 +24,10 @@ class Graph(nn.Cell):
     # Cell's property of this name hands the phase down to every Cell inside at every call, which
     # takes longer than the rest of the call's Python. Only the outermost one's is read.
     compile_phase = ""
+
+    @property
+    def times_compiled(self) -> int:
+        return len(self.compile_cache)
 
     def __call__(self, *inputs: Any) -> Any:
         if self.in_any_mode and in_pynative() and os.getenv("MS_JIT") != "0":
@@ -91,6 +95,16 @@ def _in_own_memory(x: Tensor) -> Tensor:
         return x
     # `contiguous` would keep the first rows of a larger tensor, and a CPU has no `clone`.
     return (x.astype(ms.float32) * 1).astype(x.dtype)
+
+
+class TupleItem(ops.Primitive):
+    """`values[index]` as an operator, for which MindSpore has only the compiler's own name."""
+
+    def __init__(self) -> None:
+        super().__init__("TupleGetItem")
+
+    def __call__(self, values: tuple[Any, ...], index: int) -> Any:
+        return values[index]
 
 
 def in_pynative() -> bool:

@@ -1,4 +1,4 @@
-"""Changing a directory of checkpoints while other processes use it.
+"""Sharing a directory of checkpoints, by locks that the system releases however a process dies.
 
 Saves and deletions take turns, by a lock on a file that exists only meanwhile. Each notes its tag
 in that file first, so that the next one knows where a killed one has left something.
@@ -7,14 +7,18 @@ Loaders do not take that lock, and write nothing. They hold a shared lock on the
 the save that they read, and its files are removed only under an exclusive lock on the same file.
 """
 
+import errno
 import json
+import logging
 import os
 import re
+import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .. import files
 from ..parallel.groups import is_simulated
@@ -29,8 +33,13 @@ from .layout import (
     latest_tag,
     read_manifest,
 )
-from .locks import Lock
 
+if sys.platform != "win32":
+    import fcntl
+
+_log = logging.getLogger("ms_optim")
+_PATIENCE = 60  # seconds
+_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF)
 _SCRATCH = ".checkpoint"
 _SCRATCH_FILE = re.compile(rf"{re.escape(_SCRATCH)}-[0-9a-f]{{16}}\.tmp")
 
@@ -40,13 +49,13 @@ def changing(folder: Path) -> Iterator[None]:
     """Be the only one to change `folder`, and afterwards remove what its manifest does not name."""
     directory = folder.parent
     # A signal handler that saves would wait for ever for its own process's lock.
-    with handlers_deferred(), Lock(directory / LOCK, create=True) as lock:
+    with handlers_deferred(), locked(directory / LOCK, create=True) as lock:
         # Without a lock, any other file may belong to a save that is still running.
-        only = None if lock.held else _saves_in_manifest(folder) or set()
-        for unfinished in _noted(lock, directory) if lock.held else ():
+        only = None if lock else _saves_in_manifest(folder) or set()
+        for unfinished in _noted(lock, directory) if lock else ():
             _tidy(unfinished)
         try:
-            if lock.held:
+            if lock:
                 _note(lock, folder)
             yield
         finally:
@@ -80,6 +89,71 @@ def delete(directory: files.PathLike, tag: Any) -> None:
         (folder / MANIFEST).unlink(missing_ok=True)
 
 
+@contextmanager
+def locked(path: Path, *, shared: bool = False, create: bool = False) -> Iterator[BinaryIO | None]:
+    """Wait for a lock on a file, and give the open file; None where the file system has no locks.
+
+    Its holder may delete the file. Those who waited then start again: they create a new file if
+    `create`, and otherwise raise FileNotFoundError.
+    """
+    while True:
+        with os.fdopen(_open(path, shared, create), "r+b", buffering=0) as file:
+            held = _acquire(file.fileno(), path, shared)
+            try:
+                if _is_still_at(file, path):
+                    yield file if held else None
+                    return
+            finally:
+                if held:  # Closing alone would leave the lock with any child forked meanwhile.
+                    with suppress(OSError):
+                        fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _is_still_at(file: BinaryIO, path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    return False
+
+
+def _open(path: Path, shared: bool, create: bool) -> int:
+    if shared:
+        return os.open(path, os.O_RDONLY)
+    try:
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        return os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o666)
+    except PermissionError:
+        if not path.exists():
+            raise
+        return os.open(path, os.O_RDONLY)  # another user's, or write-protected
+
+
+def _acquire(descriptor: int, path: Path, shared: bool) -> bool:
+    if sys.platform == "win32":
+        return False
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        message = "still waiting for another process to finish with the checkpoints in %r"
+        notice = threading.Timer(_PATIENCE, _log.warning, (message, str(path.parent)))
+        notice.daemon = True
+        notice.start()
+        try:
+            fcntl.flock(descriptor, kind)
+        finally:
+            notice.cancel()
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        warnings.warn(
+            f"the checkpoints' file system has no locks ({error.strerror}), so only one job at a "
+            "time may use their directory, and the files of a killed save stay",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
 def _is_latest(folder: Path) -> bool:
     try:
         return latest_tag(folder.parent) == folder.name
@@ -93,15 +167,15 @@ def _is_another(candidate: Path, folder: Path) -> bool:
     )
 
 
-def _note(lock: Lock, folder: Path) -> None:
+def _note(lock: BinaryIO, folder: Path) -> None:
     with suppress(OSError):  # A deletion must work on a full disk.
-        lock.file.write(f"\n{json.dumps(folder.name)}".encode())
-        os.fsync(lock.file.fileno())
+        lock.write(f"\n{json.dumps(folder.name)}".encode())
+        os.fsync(lock.fileno())
 
 
-def _noted(lock: Lock, directory: Path) -> set[Path]:
+def _noted(lock: BinaryIO, directory: Path) -> set[Path]:
     folders = set()
-    for line in lock.file.read().splitlines():
+    for line in lock.read().splitlines():
         with suppress(ValueError, TypeError):  # cut short by the kill
             folders.add(folder_of(directory, json.loads(line)))
     return folders
@@ -116,8 +190,8 @@ def _tidy(folder: Path, only: set[str] | None = None) -> None:
         unwanted = set() if current is None else set(saves.values()) - current
         for save in unwanted if only is None else unwanted & only:
             first = folder / first_file(save)
-            with suppress(FileNotFoundError), Lock(first) as lock:  # waits for its loaders
-                if lock.held:
+            with suppress(FileNotFoundError), locked(first) as lock:  # waits for its loaders
+                if lock:
                     first.unlink()
             for name in (name for name in saves if saves[name] == save):
                 (folder / name).unlink(missing_ok=True)

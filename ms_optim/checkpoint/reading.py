@@ -14,6 +14,7 @@ from .. import files
 from ..parallel import rank, world_size
 from ..parallel.agreement import together
 from . import client
+from .directory import locked
 from .layout import (
     LATEST,
     MANIFEST,
@@ -26,7 +27,6 @@ from .layout import (
     read_manifest,
     stored_type,
 )
-from .locks import Lock
 from .tensor_file import TensorReader
 
 _ATTEMPTS, _PAUSE = 20, 0.1  # for ranks to find the same save
@@ -86,7 +86,7 @@ class Saved:
                 raise
             first = first_file(next(iter(self.facts["files"])).partition("-")[0])
             try:
-                self._held.enter_context(Lock(self.folder / first, shared=True))
+                self._held.enter_context(locked(self.folder / first, shared=True))
             except FileNotFoundError:
                 if first == failed:
                     raise ValueError(f"{self} is corrupted: {first} is missing") from None

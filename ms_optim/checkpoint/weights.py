@@ -11,6 +11,7 @@ from .reading import Saved
 from .tensor_file import write_tensors
 
 _SUFFIX = ".safetensors"
+_Source = tuple[str, str]  # a key, and the weight's own type, which its average need not have
 
 
 def load_weights(
@@ -31,8 +32,8 @@ def load_weights(
         trainable_only: Take only the weights that the optimizer held, such as an adapter.
     """
     with Saved(directory, tag, alone=True) as saved:
-        weights = _Weights(saved, strip_prefix, average, trainable_only)
-        return {name: weights.read(name) for name in weights.tensors}
+        sources = _sources(saved, strip_prefix, average, trainable_only)
+        return {name: _read(saved, *source) for name, source in sources.items()}
 
 
 def export_weights(
@@ -51,11 +52,12 @@ def export_weights(
     """
     path = _check_path(path)
     with Saved(directory, tag, alone=True) as saved:
-        weights = _Weights(saved, strip_prefix, average, trainable_only)
+        sources = _sources(saved, strip_prefix, average, trainable_only)
+        kinds = {n: (file_type(t), saved.tensors[key]["shape"]) for n, (key, t) in sources.items()}
         with files.replacing(path) as file:
             # Hugging Face's loaders look for this mark.
-            write_tensors(file, weights.tensors, weights.read, {"format": "pt"})
-    return list(weights.tensors)
+            write_tensors(file, kinds, lambda name: _read(saved, *sources[name]), {"format": "pt"})
+    return list(sources)
 
 
 def _check_path(path: files.PathLike) -> Path:
@@ -67,41 +69,37 @@ def _check_path(path: files.PathLike) -> Path:
     return target
 
 
-class _Weights:
-    """Which of a checkpoint's tensors leave, under which names, and of which type and shape."""
+def _sources(saved: Saved, prefix: Any, average: Any, trainable_only: Any) -> dict[str, _Source]:
+    """Which of a checkpoint's tensors leave, by their new names. All are there, and intact."""
+    left_out = set(saved.facts.get("transient", ()))
+    own = {
+        key.partition("/")[2]: key
+        for key in saved.tensors
+        if key.startswith(("model/", "buffer/")) and key not in left_out
+    }
+    if checks.flag("trainable_only", trainable_only):
+        trained = _trained(saved)
+        own = {name: key for name, key in own.items() if name in trained}
+    elif frozen := saved.facts.get("frozen"):
+        raise ValueError(
+            f"{saved} was saved without its {len(frozen)} frozen parameters; trainable_only "
+            "gives the trained ones"
+        )
+    averages = {}
+    if checks.flag("average", average):
+        averages = {name: key for name in own if (key := f"average/{name}") in saved.tensors}
+        if not averages:
+            raise ValueError(f"{saved} has no moving average: its run kept none")
+    sources = {
+        new: (averages.get(name, own[name]), saved.tensors[own[name]]["dtype"])
+        for new, name in _renamed(list(own), prefix, saved).items()
+    }
+    saved.verify_whole(key for key, _ in sources.values())
+    return sources
 
-    def __init__(self, saved: Saved, prefix: Any, average: Any, trainable_only: Any) -> None:
-        left_out = set(saved.facts.get("transient", ()))
-        own = {
-            key.partition("/")[2]: key
-            for key in saved.tensors
-            if key.startswith(("model/", "buffer/")) and key not in left_out
-        }
-        if checks.flag("trainable_only", trainable_only):
-            trained = _trained(saved)
-            own = {name: key for name, key in own.items() if name in trained}
-        elif frozen := saved.facts.get("frozen"):
-            raise ValueError(
-                f"{saved} was saved without its {len(frozen)} frozen parameters; trainable_only "
-                "gives the trained ones"
-            )
-        sources = dict(own)
-        if checks.flag("average", average):
-            averages = {name: key for name in own if (key := f"average/{name}") in saved.tensors}
-            if not averages:
-                raise ValueError(f"{saved} has no moving average: its run kept none")
-            sources |= averages
-        self._saved, self._sources = saved, {}
-        self.tensors: dict[str, tuple[np.dtype, list[int]]] = {}
-        for new, name in _renamed(list(own), prefix, saved).items():
-            about = saved.tensors[own[name]]
-            self.tensors[new] = file_type(about["dtype"]), about["shape"]
-            self._sources[new] = sources[name], stored_type(about["dtype"])
-        saved.verify_whole(key for key, _ in self._sources.values())
 
-    def read(self, name: str) -> np.ndarray:
-        key, dtype = self._sources[name]
-        return self._saved.read_whole(key).astype(dtype, copy=False)
+def _read(saved: Saved, key: str, dtype: str) -> np.ndarray:
+    return saved.read_whole(key).astype(stored_type(dtype), copy=False)
 
 
 def _trained(saved: Saved) -> set[str]:

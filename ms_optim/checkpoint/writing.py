@@ -93,13 +93,9 @@ def _write_data(folder: Path, prefix: str, items: Mapping[str, Item]) -> dict[st
             os.fsync(file.fileno())
         for key in keys:
             item = items[key]
+            whole = {"dtype": item.dtype, "shape": item.whole_shape}
             part = {"rank": rank(), "file": path.name, "start": item.start}
-            parts = [{**part, "shape": list(item.tensor.shape)}]
-            report["tensors"][key] = {
-                "dtype": item.dtype,
-                "shape": item.whole_shape,
-                "parts": parts,
-            }
+            report["tensors"][key] = whole, part | {"shape": list(item.tensor.shape)}
     files.sync_directory(folder)
     return report
 
@@ -128,8 +124,8 @@ def _commit(folder: Path, reports: list[dict[str, Any]], facts: Mapping[str, Any
         )
     tensors: dict[str, Any] = {}
     for report in reports:
-        for key, about in report["tensors"].items():
-            tensors.setdefault(key, {**about, "parts": []})["parts"] += about["parts"]
+        for key, (whole, part) in report["tensors"].items():
+            tensors.setdefault(key, {**whole, "parts": []})["parts"].append(part)
     body = {"format": FORMAT, "world_size": world_size(), **facts}
     manifest = json.loads(json.dumps({**body, "files": data_files, "tensors": tensors}))
     text = json.dumps({**manifest, "sha256": digest(manifest)})

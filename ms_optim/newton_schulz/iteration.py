@@ -130,7 +130,7 @@ class Iteration:
     def add_product(self, beta: float, x: Tensor, alpha: float, left: Any, right: Any) -> Tensor:
         """β·x + α·left·right. On Ascend it is one launch."""
         if self.fuses:
-            return ops.auto_generate.baddbmm_op(x, left, right, beta, alpha)
+            return aclnn.baddbmm(x, left, right, beta, alpha)
         product = _PRODUCT(self.rounded(left), self.rounded(right))
         return x * beta + (product if alpha == 1 else product * alpha)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from mindspore.train.mind_ir_pb2 import AttributeProto, ModelProto
 
+from .._mindspore.graph_proto import parse_mindir
 from .program import Graph, Layout, Node, TensorType, Type
 
 _DTYPES = {
@@ -39,7 +39,7 @@ def read(
 
     Nodes refer to a Parameter by its own name, and to a graph by its key.
     """
-    model = ModelProto.FromString(data)
+    model = parse_mindir(data)
     operators = {p.name: (p.op_type, _settings(p, groups)) for p in model.primitives}
     names = {p.name: p.ref_key for p in model.graph.parameter}
     parameters = {p.ref_key: _tensor_type(p) for p in model.graph.parameter}
@@ -110,16 +110,16 @@ def _tensor_type(proto: Any) -> TensorType:
 
 
 def _type(attribute: Any) -> Type:
-    if attribute.type in (AttributeProto.TUPLE, AttributeProto.LIST):
+    if attribute.type in (attribute.TUPLE, attribute.LIST):
         return tuple(map(_type, attribute.values))
-    if attribute.type == AttributeProto.TENSORS and attribute.tensors:
+    if attribute.type == attribute.TENSORS and attribute.tensors:
         tensor = attribute.tensors[0]
         return _tensor_type(tensor) if tensor.data_type in _DTYPES else None
     return None
 
 
 def _value(attribute: Any) -> Any:
-    kind = AttributeProto.AttributeType.Name(attribute.type)
+    kind = attribute.AttributeType.Name(attribute.type)
     if kind in ("TUPLE", "LIST"):
         return tuple(map(_value, attribute.values))
     if kind == "TENSORS":

@@ -36,13 +36,11 @@ class Objective(nn.Cell):
 
     def loss_of(self, outputs: Any) -> Tensor:
         """Graph code: the sum of the losses among `outputs`."""
-        if isinstance(outputs, dict):
-            keys = _check_keys(self.loss_keys or ("loss",), tuple(outputs.keys()))
-        elif isinstance(outputs, (tuple, list)):
-            keys = _check_keys(self.loss_keys or (0,), tuple(range(len(outputs))))
-        else:
+        if not isinstance(outputs, (dict, tuple, list)):
             _check_single(self.loss_keys)
             return _as_loss(outputs)
+        usual = ("loss",) if isinstance(outputs, dict) else (0,)
+        keys = _check_keys(self.loss_keys or usual, _keys(outputs))
         loss = _as_loss(outputs[keys[0]])
         for key in keys[1:]:
             loss = loss + _as_loss(outputs[key])
@@ -50,12 +48,7 @@ class Objective(nn.Cell):
 
     def weight_of(self, outputs: Any, counted: Any = None) -> Tensor:
         """Graph code: the output that `weight_key` names, or else the count of that input."""
-        present: tuple[Any, ...] = ()
-        if isinstance(outputs, dict):
-            present = tuple(outputs.keys())
-        elif isinstance(outputs, (tuple, list)):
-            present = tuple(range(len(outputs)))
-        if _is_output(self.weight_key, present, counted is not None):
+        if _is_output(self.weight_key, _keys(outputs), counted is not None):
             weight = outputs[self.weight_key]
         else:
             weight = self.count(counted)
@@ -81,7 +74,7 @@ class Gradients(nn.Cell):
 
     def __init__(self, objective: Objective, weights: ParameterTuple) -> None:
         super().__init__(auto_prefix=False)
-        self.scaled = _Scaled(objective)
+        self.objective = objective
         self.__dict__["weights"] = weights  # which are the network's, and are not listed again
 
     def construct(self, scale: Tensor, *inputs: Any) -> tuple[Tensor, Any, tuple[Tensor, ...]]:
@@ -89,13 +82,7 @@ class Gradients(nn.Cell):
         values, grads = ms.value_and_grad(self.scaled, None, self.weights, True)(scale, inputs)
         return values[1], values[2], grads
 
-
-class _Scaled(nn.Cell):
-    def __init__(self, objective: Objective) -> None:
-        super().__init__(auto_prefix=False)
-        self.objective = objective
-
-    def construct(self, scale: Tensor, inputs: Any) -> tuple[Tensor, Tensor, Any]:
+    def scaled(self, scale: Tensor, inputs: tuple[Any, ...]) -> tuple[Tensor, Tensor, Any]:
         loss, outputs = self.objective(*inputs)
         return loss * scale, loss, outputs
 
@@ -126,6 +113,12 @@ def pack(outputs: Any) -> tuple[Any, Any]:
 def unpack(keys: Any, values: Any) -> Any:
     """Undo `pack`."""
     return values if keys is False else dict(zip(keys, values))
+
+
+def _keys(outputs: Any) -> tuple[Any, ...]:
+    if isinstance(outputs, dict):
+        return tuple(outputs.keys())
+    return tuple(range(len(outputs))) if isinstance(outputs, (tuple, list)) else ()
 
 
 def _as_loss(value: Any) -> Tensor:

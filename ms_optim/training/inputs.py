@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn
+
+from .._mindspore.graphs import Graph, in_pynative
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _ANY_RANK = (-2,)  # the shape of Tensor(shape=None)
@@ -79,7 +80,7 @@ class Inputs:
 
     def run(
         self,
-        graph: nn.Cell,
+        graph: Graph,
         batch: Batch,
         *leading: Tensor,
         inside: Callable[[], AbstractContextManager[None]] | None = None,
@@ -89,16 +90,16 @@ class Inputs:
         Args:
             inside: Gives a context for the call, which is entered once the graph has compiled.
         """
-        graph_mode = ms.get_context("mode") == ms.GRAPH_MODE
+        graph_mode = not in_pynative()
         if self.declared and graph_mode:
             pairs = zip(batch.labels, batch.values)
             graph.set_inputs(*leading, *(self.declared.get(label, x) for label, x in pairs))
-        compiles = len(graph.compile_cache)
+        compiles = graph.times_compiled
         if inside and graph_mode and self._kinds(batch) != self._compiled_with.get(graph):
             graph.compile(*leading, *batch.values)
         with inside() if inside else nullcontext():
             results = graph(*leading, *batch.values)
-        if len(graph.compile_cache) > compiles:
+        if graph.times_compiled > compiles:
             self._note_compile(graph, batch)
         return results
 
@@ -108,10 +109,10 @@ class Inputs:
             self._warned = True
             warnings.warn(self._warning, stacklevel=2)
 
-    def _note_compile(self, graph: nn.Cell, batch: Batch) -> None:
+    def _note_compile(self, graph: Graph, batch: Batch) -> None:
         before = self._compiled_with.get(graph, {})
         now = self._compiled_with[graph] = self._kinds(batch)
-        if len(graph.compile_cache) < _TOO_MANY_COMPILES:
+        if graph.times_compiled < _TOO_MANY_COMPILES:
             return
         cause = "a hook was added to some Cell, or removed"
         for label, value in zip(batch.labels, batch.values):
@@ -121,7 +122,7 @@ class Inputs:
                     advice = "declare the sizes that vary with set_inputs, or pad the batches"
                 cause = f"{label} was {before.get(label)} and is now {now[label]}; {advice}"
                 break
-        self._warning = f"the step has been compiled {len(graph.compile_cache)} times: {cause}"
+        self._warning = f"the step has been compiled {graph.times_compiled} times: {cause}"
 
     def _kinds(self, batch: Batch) -> dict[str, str]:
         pairs = zip(batch.labels, batch.values)

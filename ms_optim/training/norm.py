@@ -61,7 +61,7 @@ class GlobalNorm(nn.Cell):
 
     def sums_of_squares(self, grads: tuple[Tensor, ...]) -> Tensor:
         if aclnn.on_ascend():  # one kernel for each, and no temporary
-            return ops.square(aclnn.stack(each(_two_norm, grads)))
+            return ops.square(aclnn.stack(each(aclnn.two_norm, grads)))
         return self.in_turn(_sum_of_squares, grads)
 
     def in_turn(self, function: Any, grads: tuple[Tensor, ...]) -> Tensor:
@@ -77,10 +77,6 @@ class GlobalNorm(nn.Cell):
 
 def _after(done: Tensor, grad: Tensor) -> Tensor:
     return ops.depend(grad, done)
-
-
-def _two_norm(value: Tensor) -> Tensor:
-    return ops.auto_generate.linalg_vector_norm_op(value, 2.0, None, False, ms.float32)
 
 
 def _sum_of_squares(value: Tensor) -> Tensor:

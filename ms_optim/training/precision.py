@@ -1,22 +1,22 @@
 """Float16 or bfloat16 compute with float32 weights, for the length of one call."""
 
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import mindspore as ms
-from mindspore import Tensor, mint, nn, ops
+import numpy as np
+from mindspore import Parameter, Tensor, mint, nn, ops
 
 from .._mindspore.casts import Casts, is_jitted
-from .float32 import asks_for_float32, has_weights, reads_fine_constants
+from .._mindspore.cell_code import reads
+from .._mindspore.graphs import in_pynative
+from ..parallel import on_cpu
 
-NORMS = (
-    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
-    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm, nn.LayerNorm),
-    *(mint.nn.BatchNorm1d, mint.nn.BatchNorm2d, mint.nn.BatchNorm3d, mint.nn.SyncBatchNorm),
-    *(mint.nn.GroupNorm, mint.nn.LayerNorm),
-)
+_NORM = re.compile(r"(Batch|Instance)Norm[123]d|(SyncBatch|Group|Layer)Norm")
+NORMS = tuple(getattr(m, name) for m in (nn, mint.nn) for name in dir(m) if _NORM.fullmatch(name))
 _PASSED_OVER = nn.WithLossCell, nn.CellList, nn.CellDict
 _NAMES = {"float16": "float16", "fp16": "float16", "bfloat16": "bfloat16", "bf16": "bfloat16"}
 
@@ -42,7 +42,7 @@ def half_precision(network: nn.Cell, amp: str | None) -> "HalfPrecision | None":
     """
     if amp is None:
         return None
-    if amp == "bfloat16" and not has_bfloat16_products():
+    if amp == "bfloat16" and on_cpu():
         warnings.warn(
             "MindSpore has no bfloat16 matrix product on CPU, so amp='bfloat16' computes in "
             "float32 here",
@@ -53,70 +53,93 @@ def half_precision(network: nn.Cell, amp: str | None) -> "HalfPrecision | None":
 
 
 class HalfPrecision:
-    """The casts of one network, for either of MindSpore's modes."""
+    """The casts of one network, for either of MindSpore's modes.
 
-    def __init__(self, network: nn.Cell, amp: str) -> None:
-        self._network, self._half = network, _HALVES[amp]
-        self._casts: dict[bool, Casts] = {}
-
-    def applied(self) -> AbstractContextManager[None]:
-        compiled = ms.get_context("mode") == ms.GRAPH_MODE
-        if compiled not in self._casts:
-            plan = _Plan(self._half)
-            plan.visit(self._network, self._half.flag, None, compiled)
-            self._casts[compiled] = Casts(list(plan.flags.values()), list(plan.outputs.values()))
-        return self._casts[compiled].applied()
-
-
-class _Plan:
-    """Each Cell's flag, and the casts of outputs where the flag changes.
-
-    In PyNative a flag casts the inputs of each operator, so the types always match. In a graph it
-    casts only the Cell's inputs and the tensors that it reads from attributes.
+    In PyNative a Cell's flag casts the inputs of each operator, so the types always match. In a
+    graph it casts only the Cell's inputs and the tensors that it reads from attributes, so outputs
+    are cast where the flag changes.
     """
 
-    def __init__(self, half: "_Half") -> None:
-        self.half = half
-        self.flags: dict[int, tuple[nn.Cell, str | None]] = {}
-        self.outputs: dict[int, tuple[nn.Cell, Callable[[Any], Any]]] = {}
+    def __init__(self, network: nn.Cell, amp: str) -> None:
+        self._network = network
+        self._casts: dict[bool, Casts] = {}
+        self._flag, self._mantissa_bits, self._cast = _HALVES[amp]
 
-    def visit(self, cell: nn.Cell, flag: str, caller: str | None, compiled: bool) -> None:
-        """`flag` is what the Cell inherits, and `caller` the flag of the code that calls it."""
-        if id(cell) in self.flags:
-            return
-        compiled, own = compiled or is_jitted(cell), caller
-        # A WithLossCell is passed over so that labels reach the loss unrounded.
-        if cell.mixed_precision_type is None and not isinstance(cell, _PASSED_OVER):
-            if flag == "fp32" or _is_loss(cell):
-                flag = own = "fp32"
-            elif isinstance(cell, NORMS):
-                flag = own = "fp32"
-                if not (compiled and caller == "fp32"):
-                    self.outputs[id(cell)] = cell, self.half.cast
-            else:
-                own = self._own_flag(cell, compiled)
-                if compiled and caller and (own == "fp32") != (caller == "fp32"):
-                    self.outputs[id(cell)] = (
-                        cell,
-                        _to_float32 if caller == "fp32" else self.half.cast,
-                    )
-            self.flags[id(cell)] = cell, own
-        for child in cell.cells():
-            self.visit(child, flag, own, compiled)
+    def applied(self) -> AbstractContextManager[None]:
+        if (compiled := not in_pynative()) not in self._casts:
+            self._casts[compiled] = self._plan(compiled)
+        return self._casts[compiled].applied()
+
+    def _plan(self, compiled: bool) -> Casts:
+        flags: dict[int, tuple[nn.Cell, str | None]] = {}
+        outputs: list[tuple[nn.Cell, Callable[[Any], Any]]] = []
+
+        def visit(cell: nn.Cell, flag: str, caller: str | None, compiled: bool) -> None:
+            """`flag` is what the Cell inherits, and `caller` the flag of the code that calls it."""
+            if id(cell) in flags:
+                return
+            compiled, own = compiled or is_jitted(cell), caller
+            # A WithLossCell is passed over so that labels reach the loss unrounded.
+            if cell.mixed_precision_type is None and not isinstance(cell, _PASSED_OVER):
+                if flag == "fp32" or _is_loss(cell):
+                    flag = own = "fp32"
+                elif isinstance(cell, NORMS):
+                    flag = own = "fp32"
+                    if not (compiled and caller == "fp32"):
+                        outputs.append((cell, self._cast))
+                else:
+                    own = self._own_flag(cell, compiled)
+                    if compiled and caller and (own == "fp32") != (caller == "fp32"):
+                        outputs.append((cell, _to_float32 if caller == "fp32" else self._cast))
+                flags[id(cell)] = cell, own
+            for child in cell.cells():
+                visit(child, flag, own, compiled)
+
+        visit(self._network, self._flag, None, compiled)
+        return Casts(list(flags.values()), outputs)
 
     def _own_flag(self, cell: nn.Cell, compiled: bool) -> str | None:
         if not asks_for_float32(cell):
-            return self.half.flag
+            return self._flag
         if not compiled:
             return "fp32"
-        if not reads_fine_constants(cell, self.half.bits):
-            return self.half.flag  # a graph leaves its casts alone
-        # Without a flag its own casts decide, but then float32 weights could meet half inputs.
-        return "fp32" if has_weights(cell) else None
+        tensors = [x for _, x in reads(cell) if isinstance(x, Tensor) and x.dtype == ms.float32]
+        if not any(_rounds(x, self._mantissa_bits) for x in tensors if not _is_weight(x)):
+            return self._flag  # a graph leaves its casts alone
+        # Without a flag its own casts decide, but then half inputs could meet float32 weights in a
+        # matrix product, which needs one type.
+        has_weights = any(map(_is_matrix, tensors)) or any(map(_is_weight, cell.get_parameters()))
+        return "fp32" if has_weights else None
 
 
-def has_bfloat16_products() -> bool:
-    return bool(ms.get_context("device_target") != "CPU")
+def asks_for_float32(cell: nn.Cell) -> bool:
+    """Whether `construct`, or a function that it calls, names float32 or calls `.float()`.
+
+    Rotary embeddings and RMS norms do. MindSpore's casts cannot tell that from code which is
+    float32 by default.
+    """
+    return any(
+        name in ("float32", ".float32", ".float") or value is ms.float32
+        for name, value in reads(cell)
+    )
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """A frozen matrix is still a weight. A frozen vector may be a rotary layer's frequencies."""
+    return isinstance(tensor, Parameter) and (tensor.requires_grad or _is_matrix(tensor))
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return sum(size > 1 for size in tensor.shape) > 1
+
+
+def _rounds(constant: Tensor, bits: int) -> bool:
+    """Whether a mantissa of `bits` bits would round it."""
+    if constant.has_init:  # it has no values yet
+        return True
+    values = constant.asnumpy()
+    values = values[np.abs(values) <= np.finfo(np.float16).max]  # a mask's -1e9 need not be exact
+    return bool((values.view(np.uint32) % (1 << 23 - bits)).any())
 
 
 def _is_loss(cell: nn.Cell) -> bool:
@@ -150,10 +173,5 @@ def _to_bfloat16(output: Any) -> Any:
     return _cast(output, (ms.float32,), ms.bfloat16)
 
 
-class _Half(NamedTuple):
-    flag: str
-    bits: int  # of the mantissa
-    cast: Callable[[Any], Any]
-
-
-_HALVES = {"float16": _Half("fp16", 10, _to_float16), "bfloat16": _Half("bf16", 7, _to_bfloat16)}
+# Each type's flag, the bits of its mantissa, and its cast.
+_HALVES = {"float16": ("fp16", 10, _to_float16), "bfloat16": ("bf16", 7, _to_bfloat16)}

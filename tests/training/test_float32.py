@@ -8,7 +8,7 @@ import pytest
 from mindspore import Parameter, Tensor, nn, ops
 
 from ms_optim import SwapConfig, SwapManager, TrainStep
-from ms_optim.training.float32 import asks_for_float32
+from ms_optim.training.precision import asks_for_float32
 from tests.support import normal
 
 POSITIONS = np.arange(4096, dtype=np.int32)
