@@ -1,20 +1,21 @@
-"""`dry-run`'s answer to whether a job fits in a device's memory."""
+"""Whether a job fits in a device's memory, as `dry-run` and `fit` ask and answer it."""
 
 import multiprocessing
 import os
 import re
 import time
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from ms_optim.integrations.mindformers import pipeline
-from ms_optim.integrations.mindformers.config import Config, get, parallel_size
-from ms_optim.integrations.mindformers.estimate import Estimate, Probe
-from ms_optim.integrations.mindformers.footprint import Footprint
+from ms_optim.integrations.mindformers.config import Config, cut_layers, get, parallel_size
+from ms_optim.integrations.mindformers.estimate import Estimate
+from ms_optim.integrations.mindformers.footprint import GROUP_BYTES, MARGIN, Footprint
+from ms_optim.integrations.mindformers.survey import Probe, Survey
 from ms_optim.tables import mebibytes, table
 
-_MARGIN, _GROUP_BYTES = 0.1, 400 << 20
 _UNITS = {"": 30, "G": 30, "M": 20, "T": 40}
 _MOST_AT_ONCE, _SECONDS_BETWEEN_LINES = 4, 30
 _KEYS = ("peak_bytes", "reserved_bytes", "weights_bytes", "state_bytes", "margin_bytes", "fits")
@@ -52,31 +53,34 @@ def side_by_side(tasks: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
     return results
 
 
+def survey(whole: Config, layers: int | None, rank: int | None) -> Survey:
+    """What to measure of a job, as `--layers` and `--rank` say."""
+    if layers is not None:
+        cut_layers(cut := deepcopy(whole), layers)
+        if cut != whole:
+            return Estimate(whole, layers)
+    return Survey(whole, rank)
+
+
 class Question:
-    """What to measure of a job, and what follows from the figures.
+    """What `dry-run` measures of a job, and what follows from the figures.
 
     Args:
-        whole, cut: The job as given, and as `--layers` left it.
+        whole, cut: The job as given, and as `layers` left it.
         rank: The one rank that was asked about, or None.
 
     Attributes:
         probes: What to measure with our optimizer, by label. The first is `cut` on that rank.
     """
 
-    def __init__(self, whole: Config, cut: Config, rank: int | None) -> None:
-        self.whole, self.cut, self.rank = whole, cut, rank or 0
-        self.estimate: Estimate | None = None
+    def __init__(self, whole: Config, cut: Config, layers: int | None, rank: int | None) -> None:
+        self.whole, self.cut, self.rank = whole, cut, rank
         self.obstacle: Exception | None = None
         self.probes: dict[str, Probe] = {}
-        self.own = self._label((cut, self.rank))
-        self.is_one_of_many = rank is not None and parallel_size(cut, "pipeline_stage") > 1
+        self.own = self._label((cut, rank or 0))
         try:
-            if cut != whole:
-                self.estimate = Estimate(whole, pipeline.layer_count(cut))
-                self.labels = {name: self._label(job) for name, job in self.estimate.probes.items()}
-            elif rank is None and parallel_size(cut, "pipeline_stage") > 1:
-                for stage in pipeline.heaviest_candidates(cut):
-                    self._label((cut, stage.rank))
+            self.survey = survey(whole, layers, rank)
+            self.labels = {name: self._label(job) for name, job in self.survey.probes.items()}
         except (ValueError, TypeError, OSError) as error:
             self.obstacle = error
 
@@ -96,60 +100,64 @@ class Question:
             return unknown(own)
         columns = {"ours": own} | ({"MindFormers": theirs} if theirs else {})
         compiled = {
-            "compiled": {"rank": self.rank, **_figures(own)},
+            "compiled": {"rank": self.rank or 0, **_figures(own)},
             "mindformers": theirs and _figures(theirs),
         }
         try:
             rank, found = self._heaviest(measured)
         except (ValueError, TypeError, OSError) as error:
-            verdict, report = unknown(error)
+            text, figures = unknown(error)
         else:
+            is_estimate = self.cut != self.whole
             if found is not own:
-                title = "whole job (estimate)" if self.estimate else "heaviest stage"
+                title = "whole job (estimate)" if is_estimate else "heaviest stage"
                 columns[f"ours, {title}"] = found
-            margin = round(_MARGIN * found.peak) + found.groups * _GROUP_BYTES
-            report = _figures(found) | {
-                "margin_bytes": margin,
-                "fits": None if limit is None else found.peak + margin <= limit,
-                "rank": rank,
-                "added_groups": found.groups,
-            }
-            verdict = self._verdict(report, limit)
-        return f"{_table(self.rank, columns)}\n\n{verdict}", report | compiled
+            figures = report(rank, found, limit, is_estimate)
+            text = verdict(self.whole, self.rank, figures)
+        return f"{_table(self.rank or 0, columns)}\n\n{text}", figures | compiled
 
     def _heaviest(self, measured: Mapping[str, Any]) -> tuple[int, Footprint]:
         for result in (self.obstacle, *(measured[label] for label in self.probes)):
             if isinstance(result, Exception):
                 raise result
-        if self.estimate:
-            probed = {name: measured[label] for name, label in self.labels.items()}
-            stage, found = self.estimate.heaviest(probed)
-            return stage.rank, found
-        label = max(self.probes, key=lambda label: measured[label].peak)
-        return self.probes[label][1], measured[label]
+        return self.survey.heaviest({name: measured[label] for name, label in self.labels.items()})
 
-    def _verdict(self, report: dict[str, Any], limit: int | None) -> str:
-        peak, margin = mebibytes(report["peak_bytes"]), mebibytes(report["margin_bytes"])
-        who = f"Rank {self.rank}" if self.is_one_of_many and not self.estimate else "The job"
-        if self.estimate:
-            peak = f"an estimated {peak}"
-            who = f"The whole job of {pipeline.layer_count(self.whole)} layers"
-        need = f"{peak} MiB on rank {report['rank']}, and a margin of {margin}"
-        if limit is None:
-            line = f"{who} needs {need}. Give --memory to learn whether that fits."
-        else:
-            verb = "fits" if report["fits"] else "does not fit"
-            line = f"{who} {verb} in {mebibytes(limit)} MiB: it needs {need}."
-        selective = get(self.whole, "recompute_config.select_recompute")
-        if self.estimate and selective and isinstance(selective, list | dict):
-            line += " The estimate leaves select_recompute out, so it is too high."
-        groups = f"{report['added_groups']} here"
-        return (
-            f"{line}\nNot counted: kernels' workspaces, gaps between tensors, and HCCL's buffers. "
-            f"The margin is {_MARGIN:.0%} of the peak, and {_GROUP_BYTES >> 20} MiB for each "
-            f"communication group that our optimizer adds, {groups}. The model's own groups lie "
-            "outside max_device_memory."
-        )
+
+def report(rank: int, found: Footprint, limit: int | None, is_estimate: bool) -> dict[str, Any]:
+    """The keys of `--json`, for the heaviest rank."""
+    return _figures(found) | {
+        "margin_bytes": found.margin,
+        "fits": None if limit is None else found.peak + found.margin <= limit,
+        "rank": rank,
+        "added_groups": found.groups,
+        "limit_bytes": limit,
+        "extrapolated": is_estimate,
+    }
+
+
+def verdict(job: Config, asked: int | None, figures: Mapping[str, Any]) -> str:
+    """A `report` in words. `asked` is the flag `--rank`."""
+    peak, margin = mebibytes(figures["peak_bytes"]), mebibytes(figures["margin_bytes"])
+    is_one_of_many = asked is not None and parallel_size(job, "pipeline_stage") > 1
+    who = f"Rank {asked}" if is_one_of_many else "The job"
+    if figures["extrapolated"]:
+        peak = f"an estimated {peak}"
+        who = f"The whole job of {pipeline.layer_count(job)} layers"
+    need = f"{peak} MiB on rank {figures['rank']}, and a margin of {margin}"
+    if (limit := figures["limit_bytes"]) is None:
+        line = f"{who} needs {need}. Give --memory to learn whether that fits."
+    else:
+        verb = "fits" if figures["fits"] else "does not fit"
+        line = f"{who} {verb} in {mebibytes(limit)} MiB: it needs {need}."
+    selective = get(job, pipeline.SELECT)
+    if figures["extrapolated"] and selective and isinstance(selective, list | dict):
+        line += " The estimate leaves select_recompute out, so it is too high."
+    return (
+        f"{line}\nNot counted: kernels' workspaces, gaps between tensors, and HCCL's buffers. "
+        f"The margin is {MARGIN:.0%} of the peak, and {GROUP_BYTES >> 20} MiB for each "
+        f"communication group that our optimizer adds, {figures['added_groups']} here. The model's "
+        "own groups lie outside max_device_memory."
+    )
 
 
 def unknown(reason: Any) -> tuple[str, dict[str, Any]]:

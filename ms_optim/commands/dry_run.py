@@ -6,23 +6,17 @@ device memory beside those of MindFormers' own optimizer. It needs no data set a
 
 import argparse
 import json
-import os
-import re
-from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from ms_optim import files
-from ms_optim.integrations.mindformers import REGISTER_PATH, footprint, report
 from ms_optim.integrations.mindformers import config as configs
+from ms_optim.integrations.mindformers import report
 from ms_optim.simulation import cann
 
-from . import _fit
+from . import _fit, _job
 
-_DOES_NOT_FIT = 1
-_LIMIT = "context.max_device_memory"
 _COSTS, _MEMORY = "costs of MindFormers' optimizer", "memory with MindFormers' optimizer"
 _NOT_CHECKED = (
     "Not checked: Ascend's kernels and their speed, the numbers, the other ranks, data, "
@@ -31,50 +25,15 @@ _NOT_CHECKED = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", help="the job's YAML")
-    parser.add_argument(
-        "--rank", type=int, help="the rank to compile (default: 0, and the heaviest stage's memory)"
-    )
-    parser.add_argument(
-        "--layers", type=int, help="compile this many layers, and estimate the whole job's memory"
-    )
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="override a key, as optimizer.type=Muon; null removes it (default: none)",
-    )
-    parser.add_argument(
-        "--ours_only", action="store_true", help="do not compile MindFormers' optimizer as well"
-    )
-    parser.add_argument(
-        "--memory",
-        metavar="SIZE",
-        help="a device's memory, as 58GB; a job that does not fit then gives status 1 "
-        f"(default: the YAML's {_LIMIT})",
-    )
-    parser.add_argument("--json", metavar="FILE", help="write the memory figures to this file")
-    parser.add_argument("--skip_memory", action="store_true", help="only compile, which is quicker")
+    _job.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    configs.require_mindformers()
-    whole = configs.read(args.config)
-    for assignment in args.set:
-        configs.override(whole, assignment)
-    config = deepcopy(whole)
-    changes = [] if args.layers is None else configs.cut_layers(config, args.layers)
-    configs.check(config)
+    whole, config, changes = _job.read(args)
     world, kind, rank = configs.world_size(config), config["optimizer"]["type"], args.rank or 0
-    if rank not in range(world):
-        cut = " with these layers" if any("pipeline_stage" in line for line in changes) else ""
-        raise ValueError(f"rank {rank} is outside the job's ranks{cut}, 0 to {world - 1}")
     if args.skip_memory and (args.memory or args.json):
         raise ValueError("--skip_memory leaves nothing for --memory or --json")
     limit = None if args.memory is None else _fit.size("--memory", args.memory)
-    if args.json:
-        files.check_output(args.json)
     print(f"{args.config}: {kind}, rank {rank} of {world}; {report.parallelism(config)}")
     for line in changes:
         print(f"changed for --layers: {line}")
@@ -93,32 +52,29 @@ def run(args: argparse.Namespace) -> int:
         limit = limit or _limit_of(config)
         try:
             cann.environment()
-            question = _fit.Question(whole, config, args.rank)
+            question = _fit.Question(whole, config, args.layers, args.rank)
         except OSError as error:
             question = error
         else:
-            tasks |= {label: partial(_measure, *job) for label, job in question.probes.items()}
-            tasks |= {} if args.ours_only else {_MEMORY: partial(_measure, config, rank, False)}
+            tasks |= {label: partial(_job.measure, *job) for label, job in question.probes.items()}
+            tasks |= {} if args.ours_only else {_MEMORY: partial(_job.measure, config, rank, False)}
     results = _fit.side_by_side(tasks)
     _print_costs(program, results.get(_COSTS), kind)
     figures = _print_memory(question, results, limit)
     print(f"MindFormers' training step compiles around ms_optim's {kind}.\n{_NOT_CHECKED}")
-    if "auto_register" not in config["optimizer"]:
-        print(f"To switch the job, add under optimizer: auto_register: ms_optim_register.{kind}")
-    if not os.environ.get("REGISTER_PATH"):
-        print(f"The job needs: export REGISTER_PATH={REGISTER_PATH}")
+    _job.print_how_to_switch(config)
     if args.json:
         figures |= {"limit_bytes": limit, "extrapolated": config != whole}
         files.write_text(args.json, json.dumps(figures, indent=1) + "\n")
     if args.memory is not None and figures["fits"] is None:
         raise ValueError(f"--memory has no answer: {figures['error']}")
-    return _DOES_NOT_FIT if args.memory is not None and not figures["fits"] else 0
+    return _job.DOES_NOT_FIT if args.memory is not None and not figures["fits"] else 0
 
 
 def _limit_of(config: configs.Config) -> int | None:
-    given = configs.get(config, _LIMIT)
+    given = configs.get(config, _job.LIMIT)
     try:
-        return None if given is None else _fit.size(_LIMIT, given)
+        return None if given is None else _fit.size(_job.LIMIT, given)
     except ValueError as error:
         print(f"warning: {error}")
         return None
@@ -156,21 +112,4 @@ def _print_memory(question: Any, results: dict[str, Any], limit: int | None) -> 
 def _compile(config: configs.Config, rank: int, ours: bool) -> Any:
     from ms_optim.integrations.mindformers.comparison import compile_job
 
-    return _in_one_line(partial(compile_job, config, [rank], ours=ours))[0]
-
-
-def _measure(config: configs.Config, rank: int, ours: bool = True) -> Any:
-    return _in_one_line(partial(footprint.measure, config, rank, ours))
-
-
-def _in_one_line(work: Callable[[], Any]) -> Any:
-    try:
-        return work()
-    except Exception as error:  # MindFormers and the compiler refuse a config with any class
-        # The compiler's messages go on with its call stack, under a rule.
-        reason = " ".join(str(error).partition("\n---")[0].split())[:600]
-        # For some, the compiler only logs the cause.
-        if logged := re.findall(r"^\[ERROR\] PARALLEL.*?\] \w+\] (.*)", str(error.__cause__), re.M):
-            reason += f" ({logged[0][:300]})"
-        label = "" if type(error) in (ValueError, TypeError) else f"{type(error).__name__}: "
-        raise ValueError(label + reason) from error
+    return _job.in_one_line(partial(compile_job, config, [rank], ours=ours))[0]

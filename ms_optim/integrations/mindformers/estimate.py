@@ -6,61 +6,68 @@ the small job's peak, plus the Parameters that it lacks, plus the larger of what
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from copy import deepcopy
 
 from . import pipeline
-from .config import MODEL, Config, cut_layers, get, parallel_size, put
+from .config import MODEL, Config, cut_layers, dense_layers, get, parallel_size, put
 from .footprint import Footprint
-from .pipeline import Stage
+from .pipeline import RECOMPUTE, SELECT, Stage
+from .survey import Survey
 
-Probe = tuple[Config, int]  # a job, and the rank to measure
 _WIDE = 1 << 18  # a rank's share of a vocabulary whose logits are sure to be a step's peak
+_STATE_KEYS = ("swap", "offload", "state_dtype", "master_weights")
 
 
-class Estimate:
-    """Says what to measure of a job cut to `layers`, and makes the estimate from that.
-
-    Attributes:
-        probes: By name. Some may be the same.
-    """
+class Estimate(Survey):
+    """Measures a job cut to `layers`, and estimates every stage of the whole one from that."""
 
     def __init__(self, config: Config, layers: int) -> None:
         _check_modelled(config)
         small = _cut(config, max(layers, 2))  # two, for a first and a last stage and layer
-        self.whole, self.cut = pipeline.stages(config), pipeline.stages(small)
+        self.whole = {stage.rank: stage for stage in pipeline.stages(config)}
+        if any(stage.budget for stage in self.whole.values()):  # a budget is for all the layers
+            for path, value in pipeline.with_budget(config, "all").items():
+                put(small, path, value)
+        self.cut = pipeline.stages(small)
         self.probes = {"first": (small, 0), "last": (small, self.cut[-1].rank)}
-        # With the peak at the end of the forward pass, a second layer adds just what it keeps.
-        one = _cut(config, 1)
-        put(one, f"{MODEL}.vocab_size", _WIDE * parallel_size(config, "model_parallel"))
-        self._add_pair("usual", one)
-        if any(stage.kept for stage in self.whole):
-            put(one := deepcopy(one), "recompute_config.recompute", False)
-            self._add_pair("kept", one)
+        self.is_mixed = dense_layers(config) > 0
+        self.needs = {rank: self._needs(stage) for rank, stage in self.whole.items()}
+        needed = {name for names in self.needs.values() for name in names}
+        self.probes |= {name: (job, 0) for name, job in _layer_jobs(config) if name in needed}
 
-    def _add_pair(self, name: str, one: Config) -> None:
-        put(two := deepcopy(one), f"{MODEL}.num_hidden_layers", 2)
-        self.probes |= {f"one {name}": (one, 0), f"two {name}": (two, 0)}
+    def _end(self, stage: Stage) -> tuple[str, Stage]:
+        """The probe that stands for `stage`, and its stage in the small job."""
+        return ("last", self.cut[-1]) if stage.rank == max(self.whole) else ("first", self.cut[0])
 
-    def heaviest(self, measured: dict[str, Footprint]) -> tuple[Stage, Footprint]:
-        """The stage with the highest peak, given each probe's footprint."""
-        found = [(stage, self._of_stage(stage, measured)) for stage in self.whole]
-        return max(found, key=lambda pair: pair[1].peak)
+    def _needs(self, stage: Stage) -> list[str]:
+        end, like = self._end(stage)
+        ends = ["first", "last"] if self.is_mixed else [end]
+        return [*ends, "one", *(_layer_kinds(stage) | _layer_kinds(like))]
 
-    def _of_stage(self, stage: Stage, measured: dict[str, Footprint]) -> Footprint:
-        first, last = measured["first"], measured["last"]
-        base, like = (last, self.cut[-1]) if stage is self.whole[-1] else (first, self.cut[0])
-        if 0 not in first.by_layer:
+    def footprint(self, rank: int, measured: Mapping[str, Footprint]) -> Footprint:
+        stage = self.whole[rank]
+        end, like = self._end(stage)
+        base = measured[end]
+        if like.layers[-1] not in base.by_layer:
             raise ValueError("there is no estimate for a model without decoder.layers")
-        # The small job's last layer has experts if any has.
-        dense, other = first.by_layer[0], last.by_layer[self.cut[-1].layers[-1]]
+        dense = other = base.by_layer[like.layers[-1]]
+        if self.is_mixed:  # the small job's first layer is dense, and its last has experts
+            dense = measured["first"].by_layer[0]
+            other = measured["last"].by_layer[self.cut[-1].layers[-1]]
         layers = {n: dense if i < stage.dense else other for i, n in enumerate(stage.layers)}
-        is_end = stage in (self.whole[0], self.whole[-1])  # with the embedding, or with the head
+        is_end = rank in (0, max(self.whole))  # with the embedding, or with the head
         outside = base.by_layer[None] if is_end else Counter[str]()
         lacking = sum(layers.values(), outside.copy())
         lacking.subtract({kind: base.total(kind) for kind in ("resident", "gradients")})
         activations = _activations(stage, measured) - _activations(like, measured)
         added = lacking["resident"] + max(lacking["gradients"], round(activations))
         by_layer = layers | {None: outside}
+        offloaded = sum(sizes["offloaded"] for sizes in by_layer.values())
+        if staying := round(max(offloaded - stage.budget * 2**30, 0)):
+            added += staying
+            by_layer[None] = outside = outside.copy()
+            outside.update(resident=staying, state=staying, offloaded=-staying)
         return Footprint(base.peak + added, base.reserved + added, by_layer, base.groups)
 
 
@@ -80,12 +87,33 @@ def _cut(config: Config, layers: int) -> Config:
     return config
 
 
-def _activations(stage: Stage, measured: dict[str, Footprint]) -> float:
-    total = 0
-    for name, count in (("usual", len(stage.layers) - stage.kept), ("kept", stage.kept)):
-        if count:
-            one, two = (measured[f"{size} {name}"] for size in ("one", "two"))
-            total += count * max(
-                two.peak - two.total("resident") - one.peak + one.total("resident"), 0
-            )
-    return stage.in_flight * total
+def _layer_jobs(config: Config) -> list[tuple[str, Config]]:
+    """One recomputed layer, and that with a second one, which is recomputed or else kept.
+
+    With the peak at the end of the forward pass, a second layer adds just what it keeps. These jobs
+    are the same however `config` stores its state or recomputes, so a search compiles them once.
+    """
+    one = _cut(config, 1)
+    select = get(one, SELECT) or None
+    put(one, f"{MODEL}.vocab_size", _WIDE * parallel_size(config, "model_parallel"))
+    for path in (SELECT, *(f"optimizer.{key}" for key in _STATE_KEYS)):
+        put(one, path, None)
+    put(one, RECOMPUTE, True)
+    put(recomputed := deepcopy(one), f"{MODEL}.num_hidden_layers", 2)
+    put(kept := deepcopy(recomputed), RECOMPUTE, [1])
+    put(kept, SELECT, select)
+    return [("one", one), ("recomputed", recomputed), ("kept", kept)]
+
+
+def _layer_kinds(stage: Stage) -> Counter[str]:
+    return +Counter(recomputed=len(stage.layers) - stage.kept, kept=stage.kept)
+
+
+def _activations(stage: Stage, measured: Mapping[str, Footprint]) -> float:
+    def transient(name: str) -> int:
+        return measured[name].peak - measured[name].total("resident")
+
+    return stage.in_flight * sum(
+        count * max(transient(name) - transient("one"), 0)
+        for name, count in _layer_kinds(stage).items()
+    )

@@ -8,6 +8,7 @@ from functools import partial
 from ...simulation import backend
 from .config import Config, for_child, world_size
 
+MARGIN, GROUP_BYTES = 0.1, 400 << 20
 _LAYER = re.compile(r"(?:^|\.)decoder\.layers\.(\d+)\.")
 
 
@@ -18,7 +19,8 @@ class Footprint:
     Attributes:
         by_layer: By a layer's number, or None for what lies outside the layers: the bytes of its
             "weights", of the optimizer's "state", of all "resident" Parameters, which include the
-            sums of micro-batches' gradients, and of one float32 copy of its "gradients".
+            sums of micro-batches' gradients, and of one float32 copy of its "gradients". Also the
+            bytes of its state that are "offloaded", and so not on the device.
         groups: How many communication groups our optimizer adds to the model's.
     """
 
@@ -26,6 +28,11 @@ class Footprint:
     reserved: int
     by_layer: dict[int | None, Counter[str]]
     groups: int
+
+    @property
+    def margin(self) -> int:
+        """Our allowance for workspaces, gaps between tensors, and the added groups' buffers."""
+        return round(MARGIN * self.peak) + self.groups * GROUP_BYTES
 
     def total(self, kind: str) -> int:
         return sum(sizes[kind] for sizes in self.by_layer.values())
@@ -58,8 +65,10 @@ def _measure(config: Config, register_path: str, ours: bool) -> Footprint:
     kinds |= dict.fromkeys(map(id, parts.network.get_parameters()), "weights")
     by_layer: dict[int | None, Counter[str]] = defaultdict(Counter)
     for param in step.get_parameters():
-        if param.device.startswith("Ascend"):
-            sizes = by_layer[int(found[1]) if (found := _LAYER.search(param.name)) else None]
+        sizes = by_layer[int(found[1]) if (found := _LAYER.search(param.name)) else None]
+        if not param.device.startswith("Ascend"):
+            sizes["offloaded"] += param.nbytes * (kinds.get(id(param)) == "state")
+        else:
             sizes.update({"resident": param.nbytes, kinds.get(id(param), "other"): param.nbytes})
             if kinds.get(id(param)) == "weights" and param.requires_grad:
                 sizes["gradients"] += 4 * param.size

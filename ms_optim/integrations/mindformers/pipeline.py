@@ -1,6 +1,7 @@
 """What each pipeline stage of a job holds, from its YAML."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ from .config import (
 )
 
 SCHEDULER = "parallel.pipeline_config.pipeline_scheduler"
+OFFLOAD = "optimizer.offload"
+RECOMPUTE, SELECT = "recompute_config.recompute", "recompute_config.select_recompute"
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,9 @@ class Stage:
         rank: Its first rank.
         layers: The numbers of its layers.
         dense: How many of them come before the model's first expert layer.
-        kept: How many of them are not recomputed, in a job that lists which are.
+        kept: How many of them are not recomputed whole.
         in_flight: How many micro-batches' activations it holds at most.
+        budget: The GiB of its optimizer's state that may be offloaded.
     """
 
     number: int
@@ -39,13 +43,15 @@ class Stage:
     dense: int
     kept: int
     in_flight: float
+    budget: float
 
     def covers(self, other: "Stage") -> bool:
         """Whether it holds at least as much as `other` of all that layers take."""
         return all(ours >= theirs for ours, theirs in zip(self.load(), other.load()))
 
     def load(self) -> tuple[float, ...]:
-        return len(self.layers), len(self.layers) - self.dense, self.kept, self.in_flight
+        count = len(self.layers)
+        return count, count - self.dense, self.kept, self.in_flight, -self.budget
 
 
 def layer_count(config: Config) -> int:
@@ -67,12 +73,13 @@ def stages(config: Config) -> list[Stage]:
     scheduler = get(config, SCHEDULER, "1f1b")
     batches = parallel_size(config, "micro_batch_num") if depth > 1 else 1
     dense, kept, result = dense_layers(config), _kept(config, counts), []
-    for number in range(depth):
+    for number, budget in enumerate(_budgets(config, depth)):
         layers = tuple(np.concatenate(chunks[number::depth]).tolist())
         later = (depth - number - 1) * (2 if rounds > 1 else 1)
         ahead = batches if scheduler == "gpipe" else (later + (rounds - 1) * depth + 1) / rounds
         rank, early = number * world_size(config) // depth, sum(n < dense for n in layers)
-        result.append(Stage(number, rank, layers, early, int(kept[number]), min(ahead, batches)))
+        in_flight = min(ahead, batches)
+        result.append(Stage(number, rank, layers, early, int(kept[number]), in_flight, budget))
     return result
 
 
@@ -101,15 +108,33 @@ def _counts(config: Config) -> np.ndarray:
 
 
 def _kept(config: Config, counts: np.ndarray) -> np.ndarray:
-    given = get(config, path := "recompute_config.recompute")
-    depth = counts.shape[1]
-    if not isinstance(given, list) or get(config, "swap_config.swap"):  # there it numbers layers
-        return np.zeros(depth, int)
+    given, depth = get(config, RECOMPUTE), counts.shape[1]
+    if not isinstance(given, list):
+        return counts.sum(0) * (not given)
+    if get(config, "swap_config.swap"):  # there it numbers layers, and they count as kept
+        return counts.sum(0)
     if any(isinstance(item, list) for item in given):
         given = [item if isinstance(item, list) else [item] * depth for item in given]
     else:  # it counts a stage's layers in all, and may leave the last stages out
         counts, given = counts.sum(0, keepdims=True), given + [0] * (depth - len(given))
-    return np.maximum(counts - _on_grid(path, _all_if_true(given), counts.shape), 0).sum(0)
+    recomputed = _on_grid(RECOMPUTE, _all_if_true(given), counts.shape)
+    return np.maximum(counts - recomputed, 0).sum(0)
+
+
+def _budgets(config: Config, depth: int) -> list[float]:
+    given = get(config, OFFLOAD, "all" if get(config, "optimizer.swap") else 0)
+    given = given.get("budget", "all") if isinstance(given, dict) else given
+    try:
+        listed = np.broadcast_to(np.array(given, object), depth)
+        return [math.inf if value == "all" else float(value) for value in listed]
+    except (ValueError, TypeError, OverflowError):
+        message = f"needs GiB or all, once or for each of {depth} stages, but is {given!r:.60}"
+        raise ValueError(f"{OFFLOAD} {message}") from None
+
+
+def with_budget(config: Config, budget: Any) -> dict[str, Any]:
+    """The keys that give the job this offload budget, by their paths."""
+    return {f"{OFFLOAD}.budget" if isinstance(get(config, OFFLOAD), dict) else OFFLOAD: budget}
 
 
 def _all_if_true(value: Any) -> Any:

@@ -1,0 +1,133 @@
+"""Find the cheapest changes that make a MindFormers YAML's job fit in a device's memory.
+
+It tries recomputation, then offload, then narrow state, which alone changes the numbers. The model
+and the batch stay as they are, and a dry run confirms the answer. If nothing fits, it gives the
+least peak, writes no YAML, and exits with 1.
+"""
+
+import argparse
+import json
+from functools import partial
+from typing import Any
+
+from ms_optim import checks, files
+from ms_optim.integrations.mindformers import config as configs
+from ms_optim.integrations.mindformers import editing, report
+from ms_optim.integrations.mindformers.meter import Meter
+from ms_optim.integrations.mindformers.remedies import Settings, remedies
+from ms_optim.integrations.mindformers.search import Search
+from ms_optim.integrations.mindformers.survey import Probe
+from ms_optim.simulation import cann
+from ms_optim.tables import mebibytes, table
+
+from . import _fit, _job
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _job.add_arguments(parser)
+    parser.add_argument(
+        "--output", metavar="FILE", help="write the YAML here, with the changes and those of --set"
+    )
+    parser.add_argument(
+        "--compiles", type=int, default=6, help="the most to spend; more may find a cheaper answer"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    job, cut, _ = _job.read(args)
+    limit, compiles = _limit(args, job), checks.integer("--compiles", args.compiles)
+    survey = partial(_fit.survey, layers=args.layers, rank=args.rank)
+    meter, known = Meter(job, limit, compiles, survey, _measure), remedies(job)
+    if args.output is not None:
+        files.check_output(args.output)
+        editing.rewritten(args.config, job, args.output)  # which may refuse, before the compiles
+    cann.environment()
+    print(f"{args.config}: {job['optimizer']['type']}; {report.parallelism(job)}")
+    search = Search(meter, known)
+
+    found, fitted = search.found, meter.changed(search.settings)
+    figures = _fit.report(found.heaviest, found.by_rank[found.heaviest], limit, cut != job)
+    figures |= {"compiles": compiles - meter.left, "changes": _changes(search)}
+    print(f"\n{_account(search)}\n")
+    if found.fits or found.is_over:
+        print(_fit.verdict(fitted, args.rank, figures))
+    else:
+        figures["fits"] = None
+    if not found.fits:
+        print(_failure(search))
+    elif args.output is not None:
+        if any(path.startswith("optimizer.") for path in search.settings):  # only ours has them
+            name = f"ms_optim_register.{job['optimizer']['type']}"
+            if "auto_register" not in fitted["optimizer"]:
+                fitted["optimizer"]["auto_register"] = name
+                print(f"These keys need our optimizer: added optimizer.auto_register: {name}")
+        files.write_text(args.output, editing.rewritten(args.config, fitted, args.output))
+        print(f"Wrote {args.output}.")
+    print("The figures are for ms_optim's optimizer.")
+    _job.print_how_to_switch(fitted)
+    if args.json:
+        files.write_text(args.json, json.dumps(figures, indent=1) + "\n")
+    return 0 if found.fits else _job.DOES_NOT_FIT
+
+
+def _limit(args: argparse.Namespace, job: configs.Config) -> int:
+    if args.skip_memory:
+        raise ValueError("--skip_memory leaves nothing to fit")
+    if args.memory is not None:
+        return _fit.size("--memory", args.memory)
+    if (given := configs.get(job, _job.LIMIT)) is None:
+        raise ValueError(f"give --memory, since the job has no {_job.LIMIT}")
+    return _fit.size(_job.LIMIT, given)
+
+
+def _measure(settings: Settings, probes: list[Probe]) -> list[Any]:
+    print(f"trying {', '.join(_lines(settings)) or 'the job as given'}", flush=True)
+    tasks = {
+        f"compile {n + 1} of {len(probes)}, rank {rank}": partial(_job.measure, job, rank)
+        for n, (job, rank) in enumerate(probes)
+    }
+    results = _fit.side_by_side(tasks)
+    return [results[label] for label in tasks]
+
+
+def _lines(settings: Settings) -> list[str]:
+    return [f"{path}: {value}".replace("'", "") for path, value in settings.items()]
+
+
+def _changes(search: Search) -> list[dict[str, Any]]:
+    return [
+        {
+            "settings": {k: v for each in step.remedies for k, v in search.choice[each].items()},
+            "saved_bytes": step.saved,
+            "exact": all(remedy.is_exact for remedy in step.remedies),
+        }
+        for step in search.steps
+    ]
+
+
+def _account(search: Search) -> str:
+    """Each change with what it saves, and the remedies that were of no use."""
+    rank = search.meter.watched
+    peak = search.given.by_rank[rank].peak
+    rows = [("the job as given", "", mebibytes(peak), "")]
+    for change in _changes(search):
+        *others, last = _lines(change["settings"])
+        peak -= change["saved_bytes"]
+        numbers = "the same" if change["exact"] else "change"
+        rows += [(f"{line}, with", "", "", "") for line in others]
+        rows.append((last, mebibytes(change["saved_bytes"]), mebibytes(peak), numbers))
+    lines = [table((f"MiB on rank {rank}", "saves", "peak", "the numbers"), rows)]
+    lines += [f"Left out {remedy.name}: {reason}" for remedy, reason in search.refused.items()]
+    return "\n".join(lines)
+
+
+def _failure(search: Search) -> str:
+    found = search.found
+    if search.untried or not found.is_over:
+        names = ", ".join(remedy.name for remedy in search.untried)
+        lacking = f"try {names}" if found.is_over else "confirm these changes on every stage"
+        compiles = search.meter.compiles
+        return f"No fit was found: {compiles} compiles were too few to {lacking}. Raise --compiles."
+    least = mebibytes(found.by_rank[found.heaviest].peak)
+    more = "" if found.is_complete else ", or more on a stage that was not measured"
+    return f"Nothing fits: the least peak is {least} MiB{more}."
