@@ -1,21 +1,25 @@
 """A compiled Cell's graph as a protocol buffer, whose schema MindSpore does not document."""
 
 import pkgutil
+import re
 from typing import Any
 
 from mindspore import nn
 
 from . import lookup
 
+FRONT_END_ONLY = "export.inspection"  # a Cell of this `phase` compiles without any back end
 
-def compiled_graph(cell: nn.Cell, without: str) -> tuple[Any, tuple[int, ...]]:
-    """The graph, or None and a warning; and the codes of the 16-bit floating types in it."""
+
+def compiled_graph(cell: nn.Cell, without: str) -> tuple[Any, dict[int, int]]:
+    """The graph, or None and a warning; and by the code of each type, its bytes per element."""
     schema = lookup("mindspore.train:anf_ir_pb2", without=without)
     if schema is None:
-        return None, ()
+        return None, {}
     model = schema.ModelProto()
     model.ParseFromString(cell.get_func_graph_proto())
-    return model.graph, (schema.DT_FLOAT16, schema.DT_BFLOAT16)
+    bits = {code: re.search(r"\d+", name) for name, code in schema.DataType.items()}
+    return model.graph, {code: int(found[0]) // 8 if found else 1 for code, found in bits.items()}
 
 
 def parse_mindir(data: bytes) -> Any:

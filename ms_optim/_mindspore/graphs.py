@@ -1,7 +1,7 @@
 """A Cell that is compiled as a graph of its own, and whose memory can be given back."""
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import mindspore as ms
@@ -72,8 +72,10 @@ class Graph(nn.Cell):
         self._free()
 
     def __del__(self) -> None:
-        with suppress(ImportError, TypeError):  # as Python exits, modules are gone
+        try:  # noqa: SIM105
             self._free()
+        except (ImportError, TypeError):  # as Python exits, modules are gone, and `suppress` too
+            pass
         super().__del__()
 
     def _free(self) -> None:

@@ -16,15 +16,20 @@ from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from .._mindspore.attributes import setting
 from .._mindspore.scopes import RECOMPUTE, in_scope, recomputed_scope
-from ..native.kernel import Kernel
-from ..offload.scratch import ScratchFile
 from ..training.gradients import Gradients, Objective
 from ..tuples import each
 from .policy import KEEP, SWAP
+from .stores import Store
+
+READ_SCOPE = RECOMPUTE + "Default/swap/"  # and then the block's number
 
 
 class Executor(nn.Cell):
-    """A `TrainStep.gradients` under one policy. Call it inside `rerouted()`."""
+    """A `TrainStep.gradients` under one policy. Call it inside `rerouted()`.
+
+    Attributes:
+        input_bytes: By its number, the input of each swapped block that has been compiled.
+    """
 
     def __init__(
         self,
@@ -32,15 +37,17 @@ class Executor(nn.Cell):
         weights: ParameterTuple,
         blocks: Sequence[nn.Cell],
         choices: Sequence[str],
-        file: ScratchFile,
+        store: Store,
     ) -> None:
         super().__init__(auto_prefix=False)
         self.plain = Gradients(objective, weights)
-        detours = [
-            (block, _Detour(block, number, file if choice == SWAP else None))
-            for number, (block, choice) in enumerate(zip(blocks, choices))
-            if choice != KEEP
-        ]
+        self.__dict__["input_bytes"] = sizes = dict[int, int]()
+        detours = []
+        for number, (block, choice, after) in enumerate(zip(blocks, choices, [*choices[1:], KEEP])):
+            if choice != KEEP:
+                write = store.write(number) if choice == SWAP else None
+                reader = _reader(number, store, sizes) if choice == SWAP else None
+                detours.append((block, _Detour(block, number, write, reader, after == SWAP)))
         self.__dict__["_changes"] = [
             (cell, _through(cell, detour) if cell is block else _recomputing(cell))
             for block, detour in detours
@@ -93,11 +100,13 @@ class _Scoped(nn.Cell):
 
 
 class _Detour(nn.Cell):
-    def __init__(self, block: nn.Cell, number: int, file: ScratchFile | None) -> None:
+    def __init__(
+        self, block: nn.Cell, number: int, write: nn.Cell | None, reader: Any, next_swaps: bool
+    ) -> None:
         super().__init__(auto_prefix=False)
-        self.write = None if file is None else _Write(number, file)
-        self.again = _Recomputed(block.construct, number, file)
-        self.again.recompute()
+        self.write, self.again = write, _Recomputed(block.construct, reader)
+        # A last ReLU's gradient reads the output, which would stay though the next block swaps it.
+        self.again.recompute(output_recompute=next_swaps)
         self.live = ParameterTuple(
             p for p in block.get_parameters() if not p.requires_grad and p.ndim <= 1
         )
@@ -110,7 +119,7 @@ class _Detour(nn.Cell):
     def construct(self, x: Tensor, *rest: Any, **named: Any) -> Any:
         if not isinstance(x, Tensor):
             raise TypeError("a block's first argument must be a Tensor")
-        first = x if self.write is None else self.write(x)
+        first = x if self.write is None else self.write(x, None)
         output = self.again(first, x.shape, x.dtype, *rest, **named)
         if self.has_statistics:
             output = ops.depend(output, each(ops.partial(_copy, output), self.shadows, self.live))
@@ -118,50 +127,30 @@ class _Detour(nn.Cell):
 
 
 class _Recomputed(nn.Cell):
-    def __init__(self, block: Any, number: int, file: ScratchFile | None) -> None:
+    def __init__(self, block: Any, reader: Any) -> None:
         super().__init__(auto_prefix=False)
-        self.block, self.number = block, number
-        self.reader = None if file is None else _reader(number, file)
+        self.block, self.reader = block, reader
 
     def construct(self, first: Tensor, shape: Any, dtype: Any, *rest: Any, **named: Any) -> Any:
-        x = first if self.reader is None else self.reader(shape, dtype)(first)
+        if self.reader is None:
+            x = first
+        elif ops.isconstant(shape):
+            x = self.reader(shape, dtype)(first, None)
+        else:
+            x = self.reader(None, dtype)(first, ops.zeros(shape, ms.int8))
         return self.block(x, *rest, **named)
 
 
-class _Transfer(nn.Cell):
-    """A write or a read. The token stands in for the activation, and so carries its gradient."""
-
-    def __init__(self, name: str, output: tuple[Any, Any], number: int, file: ScratchFile) -> None:
-        super().__init__(auto_prefix=False)
-        self.words = Tensor([file.descriptor, number], ms.int64)
-        self.operator = Kernel(name, [output]).operator
-
-    def construct(self, x: Tensor) -> Tensor:
-        return self.operator(self.words, x)
-
-    def bprop(self, x: Tensor, out: Tensor, gradient: Tensor) -> tuple[Tensor]:
-        return (gradient,)
-
-
-class _Write(_Transfer):
-    def __init__(self, number: int, file: ScratchFile) -> None:
-        super().__init__("mso_swap_out", ((1,), ms.float32), number, file)
-
-
-def _reader(number: int, file: ScratchFile) -> Any:
+def _reader(number: int, store: Store, sizes: dict[int, int]) -> Any:
     """Graph code that makes the read for a shape, which is known only while the step compiles."""
-    reserved = 0
 
     @ops.constexpr(reuse_result=False, check=False)
-    def reader(shape: tuple[int, ...], dtype: Any) -> nn.Cell:
-        nonlocal reserved
+    def reader(shape: tuple[int, ...] | None, dtype: Any) -> nn.Cell:
         if dtype not in (ms.float32, ms.float16, ms.bfloat16):
             raise TypeError(f"block {number} takes {dtype}, but only floats can be swapped")
-        size = math.prod(shape) * (4 if dtype == ms.float32 else 2)
-        file.grow(max(size - reserved, 0))
-        reserved = max(reserved, size)
-        read = _Transfer("mso_swap_in", (shape, dtype), number, file)
-        read.__dict__.update(in_scope(RECOMPUTE + "Default/swap"))
+        sizes[number] = math.prod(shape or ()) * (4 if dtype == ms.float32 else 2)
+        read = store.read(number, shape, dtype)
+        read.__dict__.update(in_scope(f"{READ_SCOPE}{number}"))
         return read
 
     return reader

@@ -1,6 +1,8 @@
 """The three stages of activation swap, around a `TrainStep`."""
 
 import math
+import operator
+import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -11,23 +13,26 @@ import mindspore as ms
 from mindspore import Tensor, nn
 
 from .. import native
-from .._mindspore.draws import repeated_draws
-from .._mindspore.graph_proto import compiled_graph
+from ..aclnn import on_ascend
 from ..memory import peak_resident
 from ..native.kernel import choose_backend
 from ..offload.scratch import ScratchFile
 from ..tables import table
 from ..training import TrainStep
+from ..training.inputs import Batch
 from .config import SwapConfig, SwapRunningStage
 from .executor import Executor
+from .footprint import Footprint, trace
 from .policy import KEEP, SWAP, BlockProfile, search
-from .profile import inner_bytes, profile
+from .profile import timed, untimed
+from .stores import FileStore, HostStore, Store
 
 MIB = 1 << 20
-# Compiling the chosen plan takes memory too, and the pool does not fit its tensors tightly.
+# On CPU, compiling the chosen plan takes memory too, and the pool does not fit its tensors tightly.
 _MARGIN = 64 * MIB
-# MindSpore computes weight gradients late, so a kept block can hold as much again in gradients.
+# On CPU, weight gradients are computed late, so a kept block can hold as much again in gradients.
 _SLACK = 2.0
+_NAMED_OPERATORS = 6
 
 
 class SwapManager:
@@ -39,7 +44,7 @@ class SwapManager:
             manager.step()
 
     Args:
-        step: The `TrainStep`, best before its first call: MindSpore never gives memory back.
+        step: The `TrainStep`, best before its first call, since a peak never falls.
         blocks: Cells of its network, each with a float Tensor as its first argument.
         automatic: Call `step()` after each micro-batch, so that the loop need not.
 
@@ -63,21 +68,21 @@ class SwapManager:
             raise ValueError("this TrainStep already has a SwapManager")
         if ms.get_context("mode") != ms.GRAPH_MODE:
             raise ValueError("activation swap needs ms.set_context(mode=ms.GRAPH_MODE)")
-        try:
-            choose_backend("native")
-        except native.Unavailable as error:
-            raise native.Unavailable(f"activation swap needs the native kernels: {error}") from None
         self.config = config or SwapConfig()
         self._step, self._automatic = step, automatic
         self._blocks = list(blocks)
         self._names = _names(step.network, self._blocks)
-        self._file = ScratchFile(self.config.directory, 0)
-        self._workloads: set[Any] = set()
+        self._file = None if on_ascend() else _scratch_file(self.config)
+        self._store: Store = FileStore(self._file) if self._file else HostStore()
+        self._margin, self._slack = (_MARGIN, _SLACK) if self._file else (0, 1.0)
+        self._workloads: set[tuple[Any, ...]] = set()
+        self._footprint = Footprint([])
         self._profile: list[BlockProfile] = []
         self._planned_for: Any = None
-        self._has_updated = False
+        self._has_updated = self._has_seen_state = False
         self._promised = math.inf  # the target, while it is being met
         self._lean_peak = self._predicted_peak = self._lean_seconds = self._seconds = math.nan
+        self._backward_peak = 0  # the peak, when a micro-batch and not an update last raised it
         self._install((SWAP,) * len(self._blocks))
         step.swap_manager = self
 
@@ -89,61 +94,52 @@ class SwapManager:
         """Count one step, and choose the policy once warm-up is over."""
         self.config.check()
         self.config.step += 1
-        wanted = self.config.target_memory, self.config.reduction_memory
-        # The update needs memory too, and with accumulation may not have run during warm-up.
-        measured = self._profile and self._has_updated
-        if self.config.enable_executor and measured and self._planned_for != wanted:
-            self._planned_for = wanted
-            if (choices := self._search()) != self.choices:
-                self._install(choices)
-        if self._promised < math.inf and (peak := peak_resident()) > self._promised:
-            warnings.warn(
-                f"the process has peaked at {peak / MIB:.0f} MiB, above the target_memory of "
-                f"{self._promised / MIB:.0f} MiB, through something that warm-up did not see; "
-                "a lower target leaves room for it",
-                stacklevel=2,
-            )
-            self._promised = math.inf
+        self._follow_config()
 
     def after_update(self) -> None:
         """What the `TrainStep` calls once it has updated."""
         self._has_updated = True
+        # A process keeps the activations' pages. A device has yet to hold them beside the state.
+        self._has_seen_state |= self._file is not None
         if self._planned_for is None:
-            self._lean_peak = self._predicted_peak = peak_resident()
+            self._lean_peak = self._predicted_peak = self._peak()
+        if self._automatic:
+            self._follow_config()
 
     @contextmanager
-    def micro_batch(self, inputs: tuple[Any, ...], updates: bool = False) -> Iterator[None]:
-        """What the `TrainStep` runs each micro-batch in. `updates` if that includes the update."""
-        workload = tuple((x.shape, x.dtype) for x in inputs if isinstance(x, Tensor))
-        if workload not in self._workloads:
-            if self._workloads:
-                self._warm_up_again()
-            self._workloads.add(workload)
-        library, start = native.load(), time.perf_counter()
+    def micro_batch(self, batch: Batch, shapes_vary: bool = False) -> Iterator[None]:
+        """What the `TrainStep` runs each micro-batch in. `shapes_vary` under `set_inputs`."""
+        self._notice_workload(batch, shapes_vary)
+        peak, start = self._peak() if self._planned_for is None else 0, time.perf_counter()
         try:
             with self._executor.rerouted():
                 yield
                 self._step.loss.asnumpy()  # waits for the graph
         except RuntimeError as error:
-            if code := library.take_file_error():
+            if self._file and (code := native.load().take_file_error()):
                 self._step.discard_micro_batches()
                 self._install(self.choices)  # MindSpore cannot run a failed graph again
                 raise self._file.error(code, "; this update was dropped") from error
             raise
         finally:
-            slots = library.take_slots(self._file.descriptor)
+            slots = self._file and native.load().take_slots(self._file.descriptor)
         self._seconds = time.perf_counter() - start
+        self._has_seen_state |= self._has_updated
         if self._planned_for is None:
-            self._measure(slots)
-        if updates:
-            self.after_update()
+            footprint = self._footprint
+            self._profile = untimed(footprint) if slots is None else timed(footprint, slots)
+            self._lean_seconds = self._seconds
+            self._lean_peak = self._predicted_peak = self._peak()
+            if self._lean_peak > peak:
+                self._backward_peak = self._lean_peak
         if self._automatic:
             self.step()
 
     def report(self) -> str:
-        """Each block's measurements and choice, and the predicted and measured peak and time."""
+        """Each block's figures and choice, the peaks, and the operators that hold the rest."""
         if not self._profile:
             return "no step has been profiled yet; every block is swapped"
+        header = "block", "choice", "input MiB", "intermediate MiB", "forward ms", "transfer ms"
         rows = [
             (
                 *(name, choice, f"{block.input_bytes / MIB:.1f}", f"{block.inner_bytes / MIB:.1f}"),
@@ -151,88 +147,160 @@ class SwapManager:
             )
             for name, choice, block in zip(self._names, self.choices, self._profile)
         ]
-        header = "block", "choice", "input MiB", "inside MiB", "forward ms", "transfer ms"
-        saved = sum(block.saved_seconds(c) for block, c in zip(self._profile, self.choices))
-        return (
-            f"{table(header, rows)}\nstage: {self.running_stage.value}\n"
+        columns = len(header) if self._file else 4
+        lines = [
+            table(header[:columns], [row[:columns] for row in rows]),
+            f"stage: {self.running_stage.value}",
             f"peak MiB: predicted at most {self._predicted_peak / MIB:.0f}, measured "
-            f"{peak_resident() / MIB:.0f}, on the leanest plan {self._lean_peak / MIB:.0f}\n"
-            f"micro-batch ms: predicted {(self._lean_seconds - saved) * 1e3:.0f}, measured "
-            f"{self._seconds * 1e3:.0f}"
-        )
+            f"{self._peak() / MIB:.0f}, on the leanest plan {self._lean_peak / MIB:.0f}, "
+            f"without swapping an estimated {self._unswapped_peak() / MIB:.0f} or more",
+        ]
+        if self._file:
+            saved = sum(
+                block.saved_seconds(choice) - block.saved_seconds(block.leanest)
+                for block, choice in zip(self._profile, self.choices)
+            )
+            lines.append(
+                f"micro-batch ms: predicted {(self._lean_seconds - saved) * 1e3:.0f}, measured "
+                f"{self._seconds * 1e3:.0f}"
+            )
+        fixed = self._footprint.fixed.most_common(_NAMED_OPERATORS)
+        if held := [(*key, f"{size / MIB:.1f}") for key, size in fixed if size >= MIB / 10]:
+            lines += ["what no plan frees:", table(("operator", "holds", "MiB"), held)]
+        return "\n".join(lines)
+
+    def _peak(self) -> int:
+        if self._file:
+            return peak_resident()
+        ms.runtime.synchronize()
+        return int(ms.runtime.max_memory_allocated())
+
+    def _executor_of(self, choices: tuple[str, ...]) -> Executor:
+        weights = self._step.optimizer.parameters
+        return Executor(self._step.objective, weights, self._blocks, choices, self._store)
 
     def _install(self, choices: tuple[str, ...]) -> None:
-        step, self.choices = self._step, choices
-        self._inner: list[float] = []
-        self._file.size = 0  # the new plan reserves its slots over the old ones
-        weights = step.optimizer.parameters
-        self._executor = Executor(step.objective, weights, self._blocks, choices, self._file)
-        step.gradients = self._executor
+        if self._file:
+            blocks = zip(self._footprint.blocks, choices)
+            swapped = int(sum(block.input for block, choice in blocks if choice == SWAP))
+            self._file.grow(max(swapped - self._file.size, 0))
+        self.choices = choices
+        self._step.gradients = self._executor = self._executor_of(choices)
 
-    def _warm_up_again(self) -> None:
-        self.config.step, self._planned_for, self._promised = 0, None, math.inf
-        self._install((SWAP,) * len(self._blocks))
-
-    def _measure(self, slots: Any) -> None:
-        if not len(slots):
-            raise ValueError("none of the blocks was called by the network's forward pass")
-        self._inner = self._inner or self._inspect_graph()
-        found = profile(len(self._blocks), slots, self._inner)
+    def _notice_workload(self, batch: Batch, shapes_vary: bool) -> None:
+        """Start warm-up again for a batch that the plan was not made for."""
+        workload = tuple((x.shape, x.dtype) for x in batch.values if isinstance(x, Tensor))
+        if workload in self._workloads or (
+            shapes_vary and any(_within(workload, seen) for seen in self._workloads)
+        ):
+            return
+        executor = self._executor_of((SWAP,) * len(self._blocks))
+        with executor.rerouted(), self._step.compute_context():
+            found = trace(executor, len(self._blocks), batch, on_cpu=self._file is not None)
         # One policy serves all workloads, so the largest decides.
-        if _input_bytes(found) >= _input_bytes(self._profile):
-            self._profile, self._lean_seconds = found, self._seconds
-            self._lean_peak = self._predicted_peak = peak_resident()
+        if is_largest := _bytes(found) > _bytes(self._footprint) or not self._workloads:
+            self._footprint = found
+        if is_largest or not shapes_vary:
+            leanest = tuple(block.leanest for block in untimed(self._footprint))
+            if self._workloads:
+                self.config.step = 0
+            self._planned_for, self._promised = None, math.inf
+            if leanest != self.choices or not (shapes_vary and self._workloads):
+                self._install(leanest)
+            if KEEP in leanest and not self._workloads:
+                warnings.warn(
+                    f"{leanest.count(KEEP)} of the {len(leanest)} blocks are kept, since "
+                    f"recomputing them would take more memory than it frees{self._holders()}",
+                    stacklevel=2,
+                )
+        self._workloads.add(workload)
 
-    def _inspect_graph(self) -> list[float]:
-        """The inner bytes of each swapped call, and a warning if recomputing is not exact."""
-        without = "activation swap cannot tell which blocks to keep"
-        graph, halves = compiled_graph(self._step.compiled[0], without)
-        if graph is None:
-            return []
-        if operators := repeated_draws(graph):
-            warnings.warn(
-                f"a block's {' and '.join(operators)} draws other numbers when it is recomputed, "
-                "so the gradients are wrong; make the operator an attribute of its Cell, or call "
-                "its recompute(False)",
-                stacklevel=2,
+    def _follow_config(self) -> None:
+        wanted = self.config.target_memory, self.config.reduction_memory
+        # The update needs memory too, and with accumulation may not have run during warm-up.
+        measured = self._profile and self._has_seen_state
+        if self.config.enable_executor and measured and self._planned_for != wanted:
+            self._planned_for = wanted
+            if (choices := self._search()) != self.choices:
+                self._install(choices)
+        if self._promised < math.inf and (peak := self._peak()) > self._promised:
+            setting = (
+                "target_memory" if wanted[1] is None else "target that reduction_memory gives,"
             )
-        return inner_bytes(graph, halves)
+            warnings.warn(
+                f"memory has peaked at {peak / MIB:.0f} MiB, above the {setting} of "
+                f"{self._promised / MIB:.0f} MiB, through something that warm-up did not see; "
+                "a lower target leaves room for it",
+                stacklevel=3,
+            )
+            self._promised = math.inf
 
     def _search(self) -> tuple[str, ...]:
-        blocks, target = self._profile, self.config.target_memory
-        reduction, room, slack = self.config.reduction_memory, 0.0, _SLACK
-        self._promised = math.inf if target is None or target < self._lean_peak else target
-        if target is not None:
-            room = target - self._lean_peak - _MARGIN
-            if target < self._lean_peak:
-                warnings.warn(
-                    f"target_memory of {target / MIB:.0f} MiB cannot be met; the lowest that can "
-                    f"is {self._lean_peak:.0f} bytes ({self._lean_peak / MIB:.0f} MiB)",
-                    stacklevel=3,
-                )
-        elif reduction is not None:
-            # Here it is safe to underestimate. The leanest plan, too, holds one block's inside.
-            held = [b.held(KEEP) if math.isfinite(b.inner_bytes) else b.input_bytes for b in blocks]
-            most = max(sum(held) - max(held), 0)
-            room, slack = (
-                (most - reduction - _MARGIN if reduction else 2 * sum(map(abs, held)) + 1),
-                1.0,
+        target, reduction, lean = (
+            self.config.target_memory,
+            self.config.reduction_memory,
+            self._lean_peak,
+        )
+        if reduction is not None:
+            target = self._unswapped_peak() - reduction if reduction else sys.maxsize
+        self._promised = math.inf if target is None or target < lean else target
+        if target is not None and target < lean:
+            problem = (
+                f"target_memory of {target / MIB:.0f} MiB cannot be met; the lowest that can is "
+                f"{lean:.0f} bytes ({lean / MIB:.0f} MiB)"
             )
-            if reduction > most:
-                warnings.warn(
+            if reduction:
+                most = self._unswapped_peak() - lean
+                problem = (
                     f"reduction_memory of {reduction / MIB:.0f} MiB cannot be met for certain; the "
                     f"most that can is {most:.0f} bytes ({most / MIB:.0f} MiB), at the lowest "
-                    f"peak of {self._lean_peak / MIB:.0f} MiB",
-                    stacklevel=3,
+                    f"peak of {lean / MIB:.0f} MiB"
                 )
-        choices = search(blocks, room, slack)
-        extra = sum(block.held(choice, _SLACK) for block, choice in zip(blocks, choices))
-        self._predicted_peak = self._lean_peak + extra + _MARGIN
+            warnings.warn(problem + self._holders(), stacklevel=4)
+        room = 0 if target is None else target - lean - self._margin
+        choices = search(self._profile, room, self._slack)
+        extra = sum(block.held(c, self._slack) for block, c in zip(self._profile, choices))
+        self._predicted_peak = lean + extra + self._margin
         return choices
 
+    def _unswapped_peak(self) -> float:
+        """An estimate that errs low, since to measure that peak would be to reach it."""
+        pairs = zip(self._footprint.blocks, self._profile)
+        swapped = [block for block, profile in pairs if profile.leanest == SWAP]
+        gain = sum(block.freed - block.indices - block.compiled for block in swapped)
+        # The leanest plan peaks with one block's tensors and their gradients, and perhaps with all
+        # weight gradients. A plain step may peak before it has any of those gradients.
+        working = 2 * max((block.freed for block in swapped), default=0)
+        gradients = sum(weight.nbytes for weight in self._step.optimizer.parameters)
+        return max(self._backward_peak + gain - working - gradients, self._lean_peak)
 
-def _input_bytes(blocks: list[BlockProfile]) -> float:
-    return sum(block.input_bytes for block in blocks)
+    def _holders(self) -> str:
+        """The end of a warning: the operators that hold the most."""
+        fixed = self._footprint.fixed.most_common(3)
+        held = [f"{op}'s {what} {size / MIB:.0f} MiB" for (op, what), size in fixed if size >= MIB]
+        return f". What no plan frees: {', '.join(held)}" if held else ""
+
+
+def _scratch_file(config: SwapConfig) -> ScratchFile:
+    try:
+        choose_backend("native")
+    except native.Unavailable as error:
+        raise native.Unavailable(
+            f"activation swap needs an Ascend, or the native kernels: {error}"
+        ) from None
+    return ScratchFile(config.directory, 0)
+
+
+def _within(workload: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    """Whether no dimension of any input is larger than the other's."""
+    return len(workload) == len(other) and all(
+        len(shape) == len(limit) and all(map(operator.le, shape, limit))
+        for (shape, _), (limit, _) in zip(workload, other)
+    )
+
+
+def _bytes(footprint: Footprint) -> float:
+    return sum(block.input + block.freed for block in footprint.blocks)
 
 
 def _names(network: nn.Cell, blocks: list[nn.Cell]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 KEEP, RECOMPUTE, SWAP = "keep", "recompute", "swap"
 _CHOICES = (SWAP, RECOMPUTE, KEEP)
 _UNITS = 2000  # the resolution of the search
+_NOTICEABLE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,14 @@ class BlockProfile:
     compute_seconds: float
     transfer_seconds: float
 
+    @property
+    def leanest(self) -> str:
+        """Swapping, unless recomputing the block takes more memory than it frees."""
+        return KEEP if self.input_bytes + self.inner_bytes < -_NOTICEABLE else SWAP
+
     def held(self, choice: str, slack: float = 1) -> float:
         """The bytes that a choice holds beyond the leanest. `slack` multiplies a kept block's."""
-        kept = slack * (self.input_bytes + self.inner_bytes)
+        kept = slack * max(self.input_bytes + self.inner_bytes, 0)
         return {SWAP: 0, RECOMPUTE: self.input_bytes, KEEP: kept}[choice]
 
     def saved_seconds(self, choice: str) -> float:
@@ -42,12 +48,10 @@ class BlockProfile:
 def search(blocks: Sequence[BlockProfile], room: float, slack: float = 1) -> tuple[str, ...]:
     """The quickest choices that hold at most `room` bytes beyond the leanest: a knapsack."""
     if room <= 0:
-        return (SWAP,) * len(blocks)
+        return tuple(block.leanest for block in blocks)
     best, picks, sizes = np.zeros(_UNITS + 1), [], []
     for block in blocks:
-        units = [
-            np.clip(block.held(choice, slack) / room * _UNITS, 0, _UNITS + 1) for choice in _CHOICES
-        ]
+        units = [min(block.held(choice, slack) / room * _UNITS, _UNITS + 1) for choice in _CHOICES]
         sizes.append([math.ceil(amount) for amount in units])
         options = np.full((len(_CHOICES), _UNITS + 1), -np.inf)
         for row, size, choice in zip(options, sizes[-1], _CHOICES):

@@ -346,7 +346,7 @@ class TrainStep:
             batch = self._begin(args, named)
             # Without a compile, only a stop between the halves lets ranks hear of a bad batch.
             eager = in_pynative() and (world_size() > 1 or self._update.compiles)
-            if self._accumulator.active or self._frozen.any or eager:
+            if self._accumulator.active or self._frozen.any or eager or self.swap_manager:
                 # Apart, the network is compiled once rather than with and without the update.
                 outputs = self._first_half(batch)
                 self._second_half()
@@ -358,8 +358,6 @@ class TrainStep:
     def _begin(self, args: tuple[Any, ...], named: dict[str, Any]) -> Batch:
         if self.pending >= self.accumulation_steps:
             raise RuntimeError("an update is due: call apply() before the next micro-batch")
-        if self.swap_manager and self._inputs.declared:
-            raise ValueError("activation swap plans for fixed shapes, so it cannot use set_inputs")
         self._require_own_weights("train")
         batch = self._inputs.bind(args, named)
         if self._modes.train():  # a compiled graph would not notice
@@ -369,8 +367,7 @@ class TrainStep:
         return batch
 
     def _whole(self, with_outputs: bool, batch: Batch) -> Any:
-        # The swap manager may replace the gradients on the way in.
-        with self._swapping(batch, updates=True), self._precision(), self._updating():
+        with self._precision(), self._updating():
             parts = self._micro_batch, self._buffers, self._update, with_outputs, batch.names
             graph = self._graphs.get(graphs.Whole, *parts)
             inside = _with_other_ranks(collectives=True)
@@ -379,7 +376,8 @@ class TrainStep:
         return unpack(*outputs) if with_outputs else None
 
     def _first_half(self, batch: Batch) -> Any:
-        with self._swapping(batch, updates=False), self._precision():
+        # The swap manager may replace the gradients on the way in.
+        with self._swapping(batch), self._precision():
             weighted = self.objective.weight_key is not None
             accumulate = self._graphs.get(graphs.Accumulate, self._accumulator, weighted)
             parts = self._micro_batch, self.objective, self._buffers, accumulate
@@ -427,9 +425,9 @@ class TrainStep:
     def _precision(self, half: bool = True) -> AbstractContextManager[None]:
         return self._half.applied() if self._half and half else nullcontext()
 
-    def _swapping(self, batch: Batch, updates: bool) -> AbstractContextManager[None]:
+    def _swapping(self, batch: Batch) -> AbstractContextManager[None]:
         manager = self.swap_manager
-        return manager.micro_batch(batch.values, updates) if manager else nullcontext()
+        return manager.micro_batch(batch, bool(self._inputs.declared)) if manager else nullcontext()
 
     @contextmanager
     def _updating(self) -> Iterator[None]:

@@ -32,10 +32,10 @@ def test_a_scope_names_the_operators_of_the_compiled_graph():
     outer = Outer()
     vars(outer.inner).update(in_scope("recompute_Default/ours"))
     outer(ms.Tensor([2.0], ms.float16))
-    graph, halves = compiled_graph(outer, "")
+    graph, widths = compiled_graph(outer, "")
     (node,) = (node for node in graph.node if node.op_type == "Square")
     assert node.scope.startswith("recompute_")
-    assert node.output_type.tensor_type.elem_type in halves
+    assert widths[node.output_type.tensor_type.elem_type] == 2
 
 
 def test_without_scopes_or_the_schema_there_is_a_warning(monkeypatch):

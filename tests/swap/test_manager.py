@@ -163,6 +163,21 @@ def test_a_peak_above_the_target_is_reported_once(monkeypatch):
     assert sum("peaked" in str(warning.message) for warning in caught) == 1
 
 
+def test_under_set_inputs_only_a_larger_batch_starts_over(monkeypatch):
+    monkeypatch.setattr(manager_module, "search", lambda *_: ("swap", "recompute", "keep"))
+    plain, _ = build()
+    step, manager = build(config=SwapConfig(1, 2))
+    for own in (plain, step):
+        own.set_inputs(Tensor(shape=[None, WIDTH], dtype=ms.float32))
+    counts = []
+    for rows in (64, 8, 33, 4096, 100, 7):
+        np.testing.assert_allclose(train(step, manager, 1, rows), train(plain, None, 1, rows), 1e-6)
+        counts.append(manager.config.step)
+    assert counts == [1, 2, 3, 1, 2, 3]
+    assert [len(graph.compile_cache) for graph in step.compiled] == [1]
+    assert manager.report().splitlines()[2].split()[1:4] == ["recompute", "0.2", "0.5"]
+
+
 def test_a_failing_disk_names_the_directory_and_changes_no_weight(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <vector>
 
 #include "blas.h"
 #include "caches.h"
@@ -51,6 +52,12 @@ MSO_OPERATOR(mso_uses_int16, query_int16)
 MSO_OPERATOR(mso_global_norm, global_norm)
 MSO_OPERATOR(mso_swap_out, swap_out)
 MSO_OPERATOR(mso_swap_in, swap_in)
+
+// Where shapes vary, MindSpore asks these for the shape of an operator's output.
+MSO_EXPORT std::vector<Size> mso_swap_outInferShape(int*, Size**, void*) noexcept { return {1}; }
+MSO_EXPORT std::vector<Size> mso_swap_inInferShape(int* ranks, Size** shapes, void*) noexcept {
+  return {shapes[2], shapes[2] + ranks[2]};
+}
 
 MSO_EXPORT Size mso_version() { return kPlanVersion; }
 MSO_EXPORT const char* mso_instruction_names() { return kIsaNames; }

@@ -71,8 +71,10 @@ void swap_in(const Arguments& arguments) {
   require(token.size == 1 && *token.floats() >= 0 && *token.floats() < used.size(), "no such slot");
   const Size index = *token.floats();
   Slot& slot = used[index];
-  require(bytes_of(arguments[2]) == slot.size, "an activation does not fit its slot");
-  move_all(file, slot, arguments[2], std::mem_fn(&File::read));
+  // Where shapes vary, a tensor of the output's shape comes before it.
+  const Tensor output = arguments[arguments.count - 1];
+  require(bytes_of(output) == slot.size, "an activation does not fit its slot");
+  move_all(file, slot, output, std::mem_fn(&File::read));
   if (slot.resumed == 0) {
     slot.resumed = now();
   } else if (index > 0) {  // this is the backward pass, which wants the slot before it next
