@@ -7,6 +7,8 @@ reference and the npz comparison must work without it.
 from importlib import import_module
 from typing import Any
 
+from . import integrations as integrations  # which registers its adapters
+
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -20,6 +22,7 @@ _MODULES = {
         "Optimizer",
         "Rule",
         "MatrixRule",
+        "Slot",
         "AdamRule",
         "AdamWRule",
         "LambRule",
@@ -87,7 +90,7 @@ __all__ = [*_HOME, "schedules"]
 def __getattr__(name: str) -> Any:
     if name in _HOME:
         return getattr(import_module(f"{__name__}.{_HOME[name]}"), name)
-    if name in _MODULES or name == "integrations":
+    if name in _MODULES:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -97,8 +97,6 @@ def blend(beta: Any, mean: Tensor, x: Tensor) -> Tensor:
     return mint.lerp(mean, x, 1 - beta) if on_ascend() else beta * mean + (1 - beta) * x
 
 
-def blend_square(beta: Any, mean: Tensor, x: Tensor) -> Tensor:
-    """β·mean + (1 − β)·x²."""
-    if on_ascend() and not isinstance(beta, Tensor):
-        return generated.addcmul_ext_op(beta * mean, x, x, 1 - beta)
-    return beta * mean + (1 - beta) * (x * x)
+def move_toward(mean: Tensor, x: Tensor, weight: Any) -> Tensor:
+    """(1 − weight)·mean + weight·x, for a weight too small to be told from its complement."""
+    return mint.lerp(mean, x, weight) if on_ascend() else (1 - weight) * mean + weight * x

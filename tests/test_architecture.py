@@ -6,10 +6,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-UPWARD = {
-    ("engine", "ms_optim.integrations.mindformers.model"),
-    ("native", "ms_optim.newton_schulz.coefficients"),
-}
+UPWARD = {("native", "ms_optim.newton_schulz.coefficients")}
 
 
 def imports():

@@ -1,13 +1,16 @@
-"""Turning off the stock optimizers' way of sharing work among ranks."""
+"""What our optimizers change of the stock one's inner workings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from mindspore import nn
 
 
-class UndealtOptimizer(nn.Optimizer):
-    """An optimizer that `enable_parallel_optimizer` leaves alone.
+class StockOptimizer(nn.Optimizer):
+    """An `nn.Optimizer` that can be built a second time, and is not dealt out to ranks.
 
-    The stock scheme deals whole parameters out to ranks, and refuses optimizers that it does not
-    know. Ours are sharded by their model.
+    `enable_parallel_optimizer` would give whole parameters to ranks, and refuses optimizers that
+    it does not know. Ours are sharded by their model.
     """
 
     # As in `Graph`: an enclosing Cell's every call would visit each of the Cells inside.
@@ -15,3 +18,20 @@ class UndealtOptimizer(nn.Optimizer):
 
     def _use_parallel_optimizer(self) -> None:
         self.use_parallel, self.optim_filter = False, (True,) * self.param_length
+
+    @contextmanager
+    def _rebuilding(self, *parts: object) -> Iterator[None]:
+        """Around a second `__init__`. If that fails, this and the `parts` are as they were."""
+        before = [(each, dict(vars(each))) for each in (self, *parts)]
+        params, cells = self._params, self._cells
+        try:
+            yield
+        except BaseException:
+            for each, attributes in before:
+                vars(each).clear()
+                vars(each).update(attributes)
+            raise
+        # What a subclass has added is kept. The rates are named by their group's place.
+        for old, new in (params, self._params), (cells, self._cells):
+            own = (name for name in old if not name.startswith(("learning_rate", "weight_decay")))
+            new.update({name: old[name] for name in own if name not in new})

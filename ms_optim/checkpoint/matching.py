@@ -1,6 +1,6 @@
 """Whether a checkpoint was made by this model and this optimizer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from ..engine.adapter import Adapter
 from . import legacy
@@ -19,13 +19,16 @@ def check_model(saved: Saved, keys: Collection[str]) -> None:
             raise ValueError(f"{saved} is for another model: this one has no {name}")
 
 
-def check_optimizer(saved: Saved, optimizer: Adapter) -> None:
-    """Refuse a checkpoint whose optimizer state means something else, or has other parts."""
+def check_optimizer(saved: Saved, optimizer: Adapter) -> list[str]:
+    """Refuse a checkpoint whose optimizer state means something else, or has other parts.
+
+    Returns the names of the weights that the saved run did not train, whose state starts afresh.
+    """
     kind, rules = saved.facts["optimizer"], optimizer.rule_names()
     other = f"{saved} is for another optimizer"
     if kind != optimizer.kind:
         other += f", {kind}, not {optimizer.kind}"
-    before = saved.facts["rules"] if "rules" in saved.facts else legacy.rules(saved, rules)
+    before = _saved_rules(saved, optimizer)
     for name, rule in rules.items():
         then, now = _meaning(before.get(name, rule)), _meaning(rule)
         if then != now:
@@ -39,12 +42,26 @@ def check_optimizer(saved: Saved, optimizer: Adapter) -> None:
     # Rules decide what state means, whichever class holds them. A stock optimizer has none.
     if kind != optimizer.kind and not (rules and before):
         raise ValueError(f"{other}; {_ADVICE}")
-    ours = optimizer.state_names()
+    ours, added = optimizer.state_names(), [name for name in rules if name not in before]
     theirs = [key.partition("/")[2] for key in saved.tensors if key.startswith("optimizer/")]
-    if missing := _first_beyond(ours, theirs):
+    if missing := _first_beyond(ours, [*theirs, *optimizer.state_names(added)]):
         raise ValueError(f"{other}: it lacks {missing}; {_ADVICE}")
     if extra := _first_beyond(theirs, ours):
         raise ValueError(f"{other}: this one has no {extra}; {_ADVICE}")
+    return added
+
+
+def step_counts(saved: Saved, optimizer: Adapter) -> dict[str, int]:
+    """The counts of the weights that have missed updates, or that the saved run did not train."""
+    before = _saved_rules(saved, optimizer)
+    added = (name for name in optimizer.rule_names() if name not in before)
+    return {**dict.fromkeys(added, 0), **saved.facts.get("counts", {})}
+
+
+def _saved_rules(saved: Saved, optimizer: Adapter) -> Mapping[str, str]:
+    if "rules" in saved.facts:
+        return dict(saved.facts["rules"])
+    return legacy.rules(saved, optimizer.rule_names())
 
 
 def _meaning(rule: str) -> str:

@@ -12,7 +12,7 @@ from mindspore import Tensor, nn
 
 from .._mindspore.prefixes import prefixes_names
 from ..engine.adapter import Adapter
-from ..model.routing import MAX_LOGITS
+from ..model.routing import is_statistic
 from ..parallel import world_size
 from ..parallel.agreement import together
 from ..parallel.collectives import from_first
@@ -87,7 +87,7 @@ def _exported_items(network: nn.Cell, optimizer: Adapter) -> dict[str, Item]:
     return {
         key: item
         for key, item in (parameter_items(network, optimizer) | buffer_items(network)).items()
-        if key not in transient and MAX_LOGITS not in key and (item.layout or not sharded)
+        if key not in transient and not is_statistic(key) and (item.layout or not sharded)
     }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from ..engine.adapter import Adapter
-from ..model.routing import MAX_LOGITS
+from ..model.routing import is_statistic
 from ..tensors import overwrite, widen
 from . import legacy, matching, model_state
 from .frozen_base import FrozenBase
@@ -74,12 +74,12 @@ class StepState:
             for param, layout in optimizer.state()
             if id(param) not in in_model
         } | _step_items(step.position)
+        # Our optimizers know what their state starts as.
         self._fresh: dict[str, Any] = {
-            key: 0 if not optimizer.is_stock and key.startswith("optimizer/") else _start(item)
+            key: _start(item)
             for key, item in {**self._state, **self._scaler}.items()
+            if optimizer.is_stock or not key.startswith("optimizer/")
         } | dict.fromkeys(self._average, 0)
-        if not optimizer.is_stock:
-            self._fresh[f"optimizer/{optimizer.cell.global_step.name}"] = optimizer.first_step
         # The tensors that start from a setting, which the run may then change.
         self._settings = {
             key: float(self._fresh[key]) for key in (_SCALE, _MOMENTUM) if key in self._fresh
@@ -90,7 +90,8 @@ class StepState:
         return {
             "optimizer": self._optimizer.kind,
             "rules": self._optimizer.rule_names(),
-            "trained": [p.name for p in self._optimizer.weights if MAX_LOGITS not in p.name],
+            "trained": [p.name for p in self._optimizer.weights if not is_statistic(p.name)],
+            "counts": self._optimizer.trailing_counts(),
             "rates": self._optimizer.rates.saved(),
             "settings": self._settings,
             "loss_scale": self._scale(),
@@ -122,11 +123,13 @@ class StepState:
         # These may come and go with the settings, without making it another optimizer.
         optional = dict(self._mean_loss)
         if with_optimizer:
-            matching.check_optimizer(saved, self._optimizer)
+            added = matching.check_optimizer(saved, self._optimizer)
+            fresh = {f"optimizer/{name}" for name in self._optimizer.state_names(added)}
             optional |= {**self._scaler, _RANDOM: Item(ms.get_rng_state(), own=True)}
             optional |= self._totals() if sums else {}
             for key, item in {**self._state, **self._pending(sums)}.items():
-                (optional if key.startswith(f"optimizer/{matching.MASTER}") else items)[key] = item
+                may_lack = key in fresh or key.startswith(f"optimizer/{matching.MASTER}")
+                (optional if may_lack else items)[key] = item
             if all(_fits(saved, key, item) for key, item in self._average.items()):
                 items |= self._average
         items |= {key: item for key, item in optional.items() if _fits(saved, key, item)}
@@ -143,16 +146,20 @@ class StepState:
         sums = {key: item for key, item in items.items() if key.startswith("sum/")}
         # These two may warn, and a warning may be an error, so they come before any change.
         saved_scale = self._scale_of(saved) if sums else 1.0
-        if with_optimizer:
-            self._restore_rates(saved)
+        if with_optimizer and saved.facts["format"] == 1:
+            legacy.restore_rates(saved, self._optimizer)
+        elif with_optimizer:
+            self._optimizer.rates.restore(saved.facts["rates"])
         for key, item in items.items():
             if key == _RANDOM:
                 ms.set_rng_state(Tensor(saved.read(key, item)))
             elif key not in sums:
                 set_values(item.tensor, saved.read(key, item, _combination(key)))
         for key, item in {**self._state, **self._scaler, **self._average}.items():
-            if key not in items:
+            if key not in items and key in self._fresh:
                 set_values(item.tensor, np.broadcast_to(self._fresh[key], item.tensor.shape))
+        counts = matching.step_counts(saved, self._optimizer) if with_optimizer else {}
+        self._optimizer.state_was_replaced({id(item.tensor) for item in items.values()}, counts)
         if self._scaler and self._scale() < self._step.minimum_scale:
             set_values(self._step.scale, np.array(self._step.minimum_scale))
         for key, item in sums.items():
@@ -165,7 +172,6 @@ class StepState:
         for weight, master in zip(self._optimizer.weights, self._optimizer.masters):
             if master is not weight and f"optimizer/{master.name}" not in items:
                 overwrite(master, widen(weight))
-        self._optimizer.state_was_replaced()
 
     def _without(self, keys: Collection[str]) -> dict[str, Item]:
         return {key: item for key, item in self._model.items() if key not in keys}
@@ -178,16 +184,6 @@ class StepState:
         if "loss_scale" in saved.facts:
             return float(saved.facts["loss_scale"])
         return legacy.loss_scale(saved, None if self._scaler else self._scale())
-
-    def _restore_rates(self, saved: Saved) -> None:
-        rates, number = self._optimizer.rates, Item(Tensor(0, ms.float32))
-        position = 0
-        if saved.facts["format"] == 1:
-            self._optimizer.warn_of_format_1_momenta()
-            position = int(saved.read_whole(f"step/{self._step.position.name}"))
-        rates.restore(saved.facts.get("rates"), legacy.rates(saved), position)
-        if (key := "step/train_step.learning_rate") in saved.tensors:
-            set_values(rates.table.used[rates.places[0]], saved.read(key, number, "first"))
 
     def _counter(self) -> list[Item]:
         return [item for key, item in self._average.items() if key.startswith("step/")]
@@ -214,7 +210,7 @@ def _step_items(*params: Parameter) -> dict[str, Item]:
 
 def _combination(key: str) -> str:
     """How the copies of several ranks become one, at another world size."""
-    return "mean" if key.startswith("total/") else "max" if MAX_LOGITS in key else "first"
+    return "mean" if key.startswith("total/") else "max" if is_statistic(key) else "first"
 
 
 def _fits(saved: Saved, key: str, item: Item) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from mindspore import nn
 
 from .. import checks
-from ..engine.rates import rates_of
+from ..engine.hyperparameters.rates import rates_of
 from ..offload import Offload
 from ..parallel import data_parallel
 from ..parallel.agreement import failing_together

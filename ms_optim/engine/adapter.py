@@ -1,16 +1,21 @@
 """All that the training step knows of an optimizer: one interface, for ours and for stock ones."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from mindspore import Parameter, ParameterTuple, nn
+from mindspore import Parameter, ParameterTuple, Tensor, nn
 
+from ..model.routing import is_statistic
 from ..native.kernel import choose_backend
 from ..parallel import ShardLayout
-from .groups import GroupedOptimizer
-from .hyperparameters import has_momentum
-from .rates import Rates, rates_of
+from ..tensors import overwrite
+from .hyperparameters.rates import Rates, rates_of
+from .optimizer import Optimizer
+
+_PUBLIC_MODULES = ("ms_optim.optimizers", "ms_optim.engine")
+_USER = "ms_optim_user"  # among an optimizer's attributes, the token of its latest Adapter
 
 
 class Adapter:
@@ -24,7 +29,7 @@ class Adapter:
         masters: Each weight's float32 copy, or the weight itself.
         native: Whether native kernels may be used beside it.
         kind: Its name in a checkpoint.
-        first_step: Its `global_step` before the first update.
+        statistics: The indices of the `weights` that only record something, and get no update.
     """
 
     is_stock = False
@@ -39,6 +44,11 @@ class Adapter:
                 "although a TrainStep hands them over unscaled; give loss_scale to the step alone",
                 stacklevel=4,
             )
+        self.statistics = {n for n, weight in enumerate(self.weights) if is_statistic(weight.name)}
+        self._cycle: nn.Cell | None = None
+        self._update: nn.Cell | None = None
+        self._token = vars(optimizer)[_USER] = object()
+        weakref.finalize(self, _release, optimizer, self._token).atexit = False
         self._describe()
 
     def _describe(self) -> None:
@@ -48,7 +58,6 @@ class Adapter:
         self.declared_layouts: Mapping[str, ShardLayout] = getattr(model, "layouts", {})
         self.masters: Sequence[Parameter] = optimizer.masters
         self.native: bool = optimizer.backend == "native"
-        self.first_step: int = optimizer.first_step
         ours = (k for k in type(optimizer).__mro__ if k.__module__.startswith(_PUBLIC_MODULES))
         self.kind: str = next(ours).__name__
 
@@ -57,17 +66,27 @@ class Adapter:
         slots = [(slot.parameter, slot.layout) for slot in self.cell.state_slots()]
         return [*slots, (self.cell.global_step, None)]
 
-    def state_names(self) -> list[str]:
-        """The names of the state of all ranks."""
-        return [*self.cell.state_names(), self.cell.global_step.name]
+    def state_names(self, parameters: Collection[str] | None = None) -> list[str]:
+        """The names of the state of all ranks: all of it, or that of these weights."""
+        count = [self.cell.global_step.name] if parameters is None else []
+        return [*self.cell.state_names(parameters), *count]
 
     def rule_names(self) -> dict[str, str]:
         """The name of each weight's rule, by the weight's name."""
         return dict(self.cell.rule_names)
 
-    def state_was_replaced(self) -> None:
-        """Say that all state has been loaded anew."""
-        self.cell.state_was_replaced()
+    def trailing_counts(self) -> dict[str, int]:
+        """The counts of updates of the weights that have missed some."""
+        return dict(self.cell.trailing_counts())
+
+    def state_was_replaced(self, loaded: Collection[int], counts: Mapping[str, int]) -> None:
+        """Start afresh all but the Parameters with these ids, and go on at these counts."""
+        for slot in self.cell.state_slots():
+            if id(slot.parameter) not in loaded:
+                slot.reset()
+        if id(step := self.cell.global_step) not in loaded:
+            overwrite(step, Tensor([self.cell.first_step], step.dtype))
+        self.cell.state_was_replaced(counts)
 
     def check(self) -> None:
         """Raise OSError if the state is incomplete, because the file that holds it has failed."""
@@ -78,23 +97,21 @@ class Adapter:
         self.cell.check_ranks_agree()
 
     def cycle_momentum(self, schedule: nn.Cell) -> None:
-        """Have β₁, or the momentum, follow a schedule."""
-        self.cell.cycle_momentum(schedule)
+        """Have β₁, or the momentum, follow a schedule for as long as this adapter is in use."""
+        self._cycle = schedule
+        self.cell.follow_step(schedule, ())
 
-    def warn_of_format_1_momenta(self) -> None:
-        """The runs that wrote that format cycled every group's momentum with the first cycle."""
-        places = self.cell.settings.momenta
-        first = next((place for place in places if place >= 0), None)
-        cycling = (e for e in self.cell.entries if e.cycles and has_momentum(e.rule))
-        others = [entry.name for entry in cycling if places[entry.index] != first]
-        if first is not None and others:
-            warnings.warn(
-                f"the saved run cycled the momentum of every group, but that of {others[0]} no "
-                "longer follows the cycle, since its group has an lr of its own; to go on as "
-                "before, call optimizer.cycle_momentum(one_cycle.momentum_schedule) before the "
-                "step is built",
-                stacklevel=2,
+    def prepare(self, frozen: Collection[int]) -> bool:
+        """Before each use. Returns whether what has been compiled from the optimizer is stale."""
+        if len(self.cell.parameters) != len(self.weights):
+            raise RuntimeError(
+                "the optimizer has got another group since this TrainStep was built; build a new "
+                "one, which can load the checkpoints of this one"
             )
+        self.cell.follow_step(self._cycle, frozen)
+        vars(self.cell)[_USER] = self._token
+        before, self._update = self._update, self.cell.update
+        return before is not self._update
 
 
 class StockAdapter(Adapter):
@@ -104,11 +121,11 @@ class StockAdapter(Adapter):
 
     def _describe(self) -> None:
         self.layouts = [ShardLayout.whole(weight.shape) for weight in self.weights]
-        self.declared_layouts, self.masters, self.first_step = {}, self.weights, 0
+        self.declared_layouts, self.masters = {}, self.weights
         self.native = choose_backend("auto") == "native"
         self.kind = f"nn.{type(self.cell).__name__}"
-        for schedule in self.rates.schedules():
-            if (momentum := getattr(schedule, "momentum_schedule", None)) is not None:
+        for group in self.rates.groups.values():
+            if (momentum := getattr(group.source.value, "momentum_schedule", None)) is not None:
                 self.cycle_momentum(momentum)
                 break
 
@@ -118,13 +135,16 @@ class StockAdapter(Adapter):
         }
         return [(param, None) for param in self.cell.get_parameters() if id(param) not in others]
 
-    def state_names(self) -> list[str]:
-        return [param.name for param, _ in self.state()]
+    def state_names(self, parameters: Collection[str] | None = None) -> list[str]:
+        return [param.name for param, _ in self.state() if parameters is None]
 
     def rule_names(self) -> dict[str, str]:
         return {}
 
-    def state_was_replaced(self) -> None:
+    def trailing_counts(self) -> dict[str, int]:
+        return {}
+
+    def state_was_replaced(self, loaded: Collection[int], counts: Mapping[str, int]) -> None:
         pass
 
     def check(self) -> None:
@@ -133,8 +153,8 @@ class StockAdapter(Adapter):
     def check_ranks_agree(self) -> None:
         pass
 
-    def warn_of_format_1_momenta(self) -> None:
-        pass
+    def prepare(self, frozen: Collection[int]) -> bool:
+        return False
 
     def cycle_momentum(self, schedule: nn.Cell) -> None:
         warnings.warn(
@@ -144,10 +164,13 @@ class StockAdapter(Adapter):
         )
 
 
-_PUBLIC_MODULES = ("ms_optim.optimizers", "ms_optim.engine")
-
-
 def adapt(optimizer: nn.Optimizer) -> Adapter:
-    return (
-        Adapter(optimizer) if isinstance(optimizer, GroupedOptimizer) else StockAdapter(optimizer)
-    )
+    return Adapter(optimizer) if isinstance(optimizer, Optimizer) else StockAdapter(optimizer)
+
+
+def _release(optimizer: Any, token: object) -> None:
+    """A step that is dropped leaves its optimizer with that one's own rates and momenta."""
+    if vars(optimizer).get(_USER) is token:
+        rates_of(optimizer).follow(None, None)
+        if isinstance(optimizer, Optimizer):
+            optimizer.follow_step(None, ())

@@ -1,8 +1,10 @@
 """Checks of what every optimizer takes: parameters, groups, rates, decays and gradients."""
 
-from collections.abc import Collection, Iterable, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import mindspore as ms
 import numpy as np
@@ -10,20 +12,85 @@ from mindspore import Parameter, Tensor, nn
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
 from .. import checks
-from .sources import ListedRates
+from .hyperparameters.table import ListedRates
 
 FLOATS = (ms.float32, ms.float16, ms.bfloat16)
 DEFAULT = "default"  # the name of the one group that a plain list of parameters makes
 _STOCK_KEYS = ("params", "lr", "weight_decay", "order_params", "grad_centralization")
+GROUP_KEYS = (*_STOCK_KEYS, "lr_scale", "name", "rule", "use_muon")
+_HINTS = {
+    "lr": "; did you mean 'learning_rate'?",
+    "wd": "; did you mean 'weight_decay'?",
+    "adam_w_mode": ", which is an option of Adam: the others always decouple their decay",
+}
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 
 @dataclass(frozen=True)
 class Group:
-    """What a group says beyond the keys that `nn.Optimizer` takes."""
+    """A group's parameters, and what it says beyond the keys that `nn.Optimizer` takes."""
 
     name: str
+    params: Sequence[Parameter] = ()
     lr_scale: float = 1.0
     rule_options: dict[str, Any] = field(default_factory=dict)
+
+
+def shows_keywords(*inherited: Callable[..., None]) -> Callable[[Constructor], Constructor]:
+    """Give `help()` the keywords that `**options` passes on, and refuse any other by name."""
+
+    def decorate(init: Constructor) -> Constructor:
+        signature = inspect.signature(init)
+        known = {p.name: p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD}
+        for passed in (
+            p for base in inherited for p in inspect.signature(base).parameters.values()
+        ):
+            if passed.kind is passed.KEYWORD_ONLY:
+                known.setdefault(passed.name, passed)
+
+        @functools.wraps(init)
+        def checked(self: Any, *args: Any, **named: Any) -> None:
+            for key in named.keys() - known.keys():
+                hint = _HINTS.get(key) or checks.nearest(key, known)
+                raise TypeError(
+                    f"{type(self).__name__} got an unexpected keyword argument {key!r}{hint}"
+                )
+            init(self, *args, **named)
+
+        vars(checked)["__signature__"] = signature.replace(parameters=list(known.values()))
+        return cast(Constructor, checked)
+
+    return decorate
+
+
+def listed(params: Any) -> list[Any]:
+    """The Parameters or the groups, in lists that can be read a second time."""
+    if isinstance(params, nn.Cell | Tensor | str | dict) or not isinstance(params, Iterable):
+        raise TypeError(
+            "params must be a list of Parameters or of groups, such as "
+            f"network.trainable_params(), but got {type(params).__name__}"
+        )
+    return [
+        {**item, **{key: _distinct(item[key]) for key in ("params", "order_params") if key in item}}
+        if isinstance(item, dict)
+        else item
+        for item in params
+    ]
+
+
+def with_group(given: list[Any], group: Any) -> list[Any]:
+    """The result of `listed`, with one more group."""
+    if not isinstance(group, dict) or "params" not in group:
+        raise TypeError(f"a group must be a dict with the key 'params', but got {group!r:.60}")
+    (group,) = listed([group])
+    groups = given if isinstance(given[0], dict) else [{"name": DEFAULT, "params": given}]
+    held = {id(param) for each in groups for param in each.get("params", ())}
+    if twice := [param.name for param in group["params"] if id(param) in held]:
+        raise ValueError(f"{twice[0]} is already in one of the optimizer's groups")
+    return [
+        {"order_params": each["order_params"] + group["params"]} if "order_params" in each else each
+        for each in (*groups, group)
+    ]
 
 
 def rate(name: str, value: Any, stored_as: str) -> Any:
@@ -55,37 +122,25 @@ def betas(name: str, value: Any) -> tuple[float, float]:
     return checks.fraction(f"{name}[0]", value[0]), checks.fraction(f"{name}[1]", value[1])
 
 
-def parameters(params: Any, rule_keys: Collection[str]) -> tuple[list[Any], dict[int, Group]]:
-    """Return what `nn.Optimizer` takes, a tied parameter once, and each one's group by its id."""
-    if isinstance(params, nn.Cell | Tensor | str | dict) or not isinstance(params, Iterable):
-        raise TypeError(
-            "params must be a list of Parameters or of groups, such as "
-            f"network.trainable_params(), but got {type(params).__name__}"
-        )
-    listed = list(params)
-    if not listed:
+def parameters(items: list[Any], rule_keys: Collection[str]) -> tuple[list[Any], list[Group]]:
+    """From `listed`: what `nn.Optimizer` takes, with a tied parameter once, and the groups."""
+    if not items:
         raise ValueError("params is empty")
-    if not all(isinstance(item, dict) for item in listed):
-        listed = _distinct(listed)
-        return listed, dict.fromkeys(map(id, listed), Group(DEFAULT))
+    if not all(isinstance(item, dict) for item in items):
+        return _distinct(items), [Group(DEFAULT, items)]
     stock: list[dict[str, Any]] = []
-    groups: dict[int, Group] = {}
-    names: set[str] = set()
-    for number, given in enumerate(listed):
+    groups: dict[str, Group] = {}
+    for number, given in enumerate(items):
         keys = _stock_keys(f"group {number}", given, rule_keys, len(stock))
-        if "order_params" in keys:
+        if "order_params" in keys or keys["params"]:
             stock.append(keys)
-            continue
-        group = _group(number, given, rule_keys)
-        if group.name in names:
-            raise ValueError(f"group {number}: another group is already named {group.name!r}")
-        names.add(group.name)
-        if keys["params"]:
-            stock.append(keys)
-            groups.update(dict.fromkeys(map(id, keys["params"]), group))
-    if not groups:
+        if "order_params" not in keys:
+            group = _group(number, given, rule_keys)
+            if groups.setdefault(group.name, group) is not group:
+                raise ValueError(f"group {number}: another group is already named {group.name!r}")
+    if not any(group.params for group in groups.values()):
         raise ValueError("params is empty: no group holds a parameter")
-    return stock, groups
+    return stock, list(groups.values())
 
 
 def _group(number: int, given: dict[str, Any], rule_keys: Collection[str]) -> Group:
@@ -97,7 +152,8 @@ def _group(number: int, given: dict[str, Any], rule_keys: Collection[str]) -> Gr
     if "use_muon" in given:
         checks.flag(f"{label}: use_muon", given["use_muon"])
     lr_scale = checks.number(f"{label}: lr_scale", given.get("lr_scale", 1.0))
-    return Group(name, lr_scale, {key: given[key] for key in rule_keys if key in given})
+    options = {key: given[key] for key in rule_keys if key in given}
+    return Group(name, given["params"], lr_scale, options)
 
 
 def _stock_keys(
@@ -106,16 +162,16 @@ def _stock_keys(
     known = (*_STOCK_KEYS, "lr_scale", "name", *rule_keys)
     for key in given:
         if key not in known:
-            hint = checks.nearest(str(key), known) or f"; use {', '.join(known)}"
+            hint = checks.nearest(str(key).replace("learning_rate", "lr"), known)
+            hint = hint or f"; use {', '.join(known)}"
             raise ValueError(f"{label}: unknown key {key!r}{hint}")
     if "order_params" in given:
-        return {**given, "order_params": _distinct(given["order_params"])}
+        return given
     group = {key: value for key, value in given.items() if key in _STOCK_KEYS}
     if "params" not in group:
         raise ValueError(f"{label} has no key 'params'")
     if group.get("grad_centralization"):
         raise ValueError(f"{label}: grad_centralization is not supported")
-    group["params"] = _distinct(group["params"])
     if "lr" in group:
         group["lr"] = rate(f"{label}: lr", group["lr"], f"learning_rate_group_{position}")
     if "weight_decay" in group:
@@ -124,6 +180,7 @@ def _stock_keys(
 
 
 def _distinct(params: Iterable[Any]) -> list[Parameter]:
+    params = [params] if isinstance(params, Parameter) else params
     distinct = list({id(param): param for param in params}.values())
     for param in distinct:
         if not isinstance(param, Parameter):

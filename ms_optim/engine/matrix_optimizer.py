@@ -9,9 +9,9 @@ from mindspore import Parameter
 
 from .. import checks
 from ..model.routing import Route, default_route, misrouted
+from .after_update import QKClip
 from .optimizer import Optimizer
 from .plan import Choice
-from .qk_clip import QKClip
 from .rule import MatrixRule, Rule
 
 DEFAULT_THRESHOLD = 100
@@ -39,23 +39,31 @@ class MatrixOptimizer(Optimizer):
     ) -> None:
         _check_threshold(qk_clip_threshold, model)
         # Before Cell.__init__, since Optimizer.__init__ asks for the choices.
-        self.__dict__.update(_fallback=(fallback, fallback_lr_scale), _routed_by_name=[])
+        self.__dict__.update(
+            _fallback=(fallback, fallback_lr_scale),
+            _routed_by_name=[],
+            _threshold=qk_clip_threshold,
+        )
         super().__init__(params, rule, *args, model=model, **options)
+
+    def _planned(self) -> None:
+        rule, by_name = self.rule, list(self._routed_by_name)
+        self._routed_by_name.clear()
         if not any(entry.needs_matrices for entry in self.entries):
             warnings.warn(
                 f"no parameter gets {rule.name}; optimizer.summary() says why", stacklevel=3
             )
-        if suspects := misrouted(self._routed_by_name):
+        if suspects := misrouted(by_name):
             more = f" and {len(suspects) - 5} more" if len(suspects) > 5 else ""
             warnings.warn(
                 f"{', '.join(suspects[:5])}{more}: routed to {rule.name} by name, but it looks "
-                "like no hidden matrix; pass the network in place of its parameters, or say "
-                "use_muon in a group",
+                "like no hidden matrix; pass the network in place of its parameters or as "
+                "network=, or say use_muon in a group",
                 stacklevel=3,
             )
-        if model is not None and qk_clip_threshold is not None:
+        if self.model is not None and self._threshold is not None:
             self.clip = QKClip(
-                self._described, self.entries, self.parameters, self.masters, qk_clip_threshold
+                self._described, self.entries, self.parameters, self.masters, self._threshold
             )
 
     def _default_rules(self) -> tuple[Rule, ...]:

@@ -1,35 +1,56 @@
 """The optimizer that carries any rule out. It plans when it is built, and then only follows."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypedDict
 
 import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore.common.initializer import initializer
 
 from .. import aclnn, checks
-from .._mindspore.graphs import Graph, in_pynative
-from ..integrations.mindformers.model import adapt
-from ..model.protocol import MuonModel, check_model
-from ..model.routing import MAX_LOGITS, Route, route_network
+from .._mindspore.graphs import Graph, compile_anew, in_pynative
+from ..model.protocol import MuonModel, adapt, check_model
+from ..model.routing import Route, is_statistic, route_network
 from ..native.kernel import choose_backend
 from ..offload import Offload
 from ..parallel import ShardLayout, on_cpu, world_size
 from ..parallel.agreement import compare
 from ..tensors import overwrite
 from ..tuples import each
-from . import arguments, hyperparameters, planner
-from .groups import GroupedOptimizer
-from .plan import Choice, Entry
-from .replicas import plan_broadcasts
-from .rule import Rule, check_rule, needs_python
-from .state import State, StateSlot, Storage, choose_dtype
-from .state_dict import load_state_dict
-from .subset import scaled
-from .summary import summarize
+from . import arguments, loading, planner
+from .after_update import plan_broadcasts
+from .graph import scaled
+from .grouped import GroupedOptimizer
+from .hyperparameters.groups import GroupRule
+from .plan import Choice, Entry, summarize
+from .rule import UNDECLARED, Rule, check_rule, hyperparameters_of, needs_python
+from .state import Counts, State, StateSlot, Storage, choose_dtype, mark_as_clone
 from .update import Update
 
 _check_in_graph = ops.constexpr(arguments.gradients, reuse_result=False, check=False)
+
+
+class MatrixOptions(TypedDict, total=False):
+    """The keywords that every optimizer takes. `Optimizer` describes them."""
+
+    network: nn.Cell | None
+    backend: str
+    offload: Offload | None
+    state_dtype: Any
+    shard_state: bool
+    bucket_size: int
+    master_weights: bool
+    decay_norms_and_biases: bool
+    loss_scale: float
+
+
+class Options(MatrixOptions, total=False):
+    """Those, for an optimizer that has no argument `model` of its own."""
+
+    model: MuonModel | None
 
 
 class Optimizer(GroupedOptimizer):
@@ -37,9 +58,10 @@ class Optimizer(GroupedOptimizer):
 
     Args:
         params: A network, its Parameters, or groups of them. A group has the key `params`, and any
-            of `lr`, `lr_scale`, `weight_decay`, `betas`, `momentum`, `eps`, `rule` and `name`.
+            of `lr`, `lr_scale`, `weight_decay`, `rule`, `name` and its rule's hyperparameters.
         learning_rate: A number, a list with one rate per step, or a `LearningRateSchedule`.
         model: A `MuonModel`, which says how parameters are sharded and split.
+        network: The network of `params`, so that they too are routed by what its layers are.
         backend: "auto", "native" or "graph".
         offload: An `Offload`, to keep the moments in a file, or on an accelerator in host memory.
         state_dtype: "float32"; "bfloat16"; "auto" for bfloat16 beside bfloat16 parameters, and
@@ -59,11 +81,15 @@ class Optimizer(GroupedOptimizer):
         entries: The plan, one record per parameter.
         layouts: Each parameter's `ShardLayout`.
         masters: Each half-precision parameter's float32 copy, and each other parameter itself.
+        update: The Cell of the update. When it is replaced, what was compiled from it is stale.
     """
 
-    _group_keys: tuple[str, ...] = ("rule", *hyperparameters.KEYS)
+    entries: tuple[Entry, ...]
+    _defaults: tuple[Any, Any]  # the rate and the decay of a group that has none of its own
+    _group_keys: tuple[str, ...] = ("rule",)
     _prefixes: Mapping[str, str] = MappingProxyType({})  # other names for some slots
 
+    @arguments.shows_keywords()
     def __init__(
         self,
         params: Any,
@@ -72,6 +98,7 @@ class Optimizer(GroupedOptimizer):
         weight_decay: Any = 0.0,
         *,
         model: MuonModel | None = None,
+        network: nn.Cell | None = None,
         backend: str = "auto",
         offload: Offload | None = None,
         state_dtype: Any = "float32",
@@ -81,47 +108,83 @@ class Optimizer(GroupedOptimizer):
         decay_norms_and_biases: bool = True,
         loss_scale: float = 1.0,
     ) -> None:
-        self.__dict__["_first_tuple"] = None  # only so that the property is listed, and first
-        routes = route_network(params) if isinstance(params, nn.Cell) else {}
-        listed = params.trainable_params() if isinstance(params, nn.Cell) else params
-        super().__init__(listed, learning_rate, weight_decay, self._group_keys)
-        # Set afterwards, because nn.Optimizer would multiply each weight decay by it.
-        self.loss_scale = checks.number("loss_scale", loss_scale, positive=True)
-        self.need_scale = self.loss_scale != 1
-        self.reciprocal_scale = Tensor(1 / self.loss_scale, ms.float32)
-        check_rule(rule, self.parameters[0].name)
-        described = adapt(model)
+        if network is not None and not isinstance(network, nn.Cell):
+            raise TypeError(f"network must be an nn.Cell, but got {type(network).__name__}")
+        if isinstance(params, nn.Cell):
+            network, params = params if network is None else network, params.trainable_params()
+        backend, described = choose_backend(backend), adapt(model)
         if model is not None:
             check_model(described)
-        # Not as child Cells, whose parameters would count as state.
-        self.__dict__.update(model=model, _described=described, rule=rule)
-        self.backend = choose_backend(backend)
-        self.offload = _checked_offload(offload, self.backend)
-        self.shard_state = checks.flag("shard_state", shard_state)
-        self.bucket_size = checks.integer("bucket_size", bucket_size)
         masters = checks.flag("master_weights", master_weights)
-        narrow = [param.name for param in self.parameters if param.dtype == ms.bfloat16]
-        if narrow and shard_state and not masters and on_cpu():
-            raise ValueError(f"{narrow[0]}: on a CPU, shard_state needs its master_weights")
-        storage = Storage(choose_dtype(state_dtype), masters, offload, self._prefixes)
+        # Past Cell's registry: a child Cell's parameters would count as state.
+        self.__dict__.update(
+            _first_tuple=None,  # only so that the property is listed, and first
+            model=model,
+            rule=rule,
+            backend=backend,
+            offload=_checked_offload(offload, backend),
+            shard_state=checks.flag("shard_state", shard_state),
+            bucket_size=checks.integer("bucket_size", bucket_size),
+            entries=(),
+            _described=described,
+            _routes={} if network is None else route_network(network),
+            _storage=Storage(choose_dtype(state_dtype), masters, offload, self._prefixes),
+            _defaults=(learning_rate, weight_decay),
+            _decays_all=checks.flag("decay_norms_and_biases", decay_norms_and_biases),
+            _loss_scale=checks.number("loss_scale", loss_scale, positive=True),
+            _own_cycle=None,
+            _steps_cycle=None,
+        )
+        self._build(arguments.listed(params), {})
+        if self._routes and self._routes.keys().isdisjoint(map(id, self.parameters)):
+            raise ValueError("network is not that of params: they share no parameter")
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Train these parameters too, from new state. Build the training step anew afterwards."""
+        groups = arguments.with_group(self._listed, param_group)
+        self.check_offload()
+        self.rates.follow(None, None)
+        self.follow_step(None, ())
+        saved, counts, step = self.rates.saved(), self._counts.own(), self.global_step
+        own = dict(zip(self._names, counts))
+        with self._rebuilding(self.rates):
+            self._build(groups, {slot.parameter.name: slot.parameter for slot in self._state.slots})
+        overwrite(self.global_step, step)
+        self.rates.restore(saved, always=True)
+        self.set_step_counts(dict.fromkeys(self._names, 0) | own)
+
+    def _build(self, listed: list[Any], earlier: Mapping[str, Parameter]) -> None:
+        given = [group.get("rule") for group in listed if isinstance(group, dict)]
+        rules = [rule for rule in (*self._default_rules(), *given) if isinstance(rule, Rule)]
+        keys = (*self._group_keys, *UNDECLARED, *(x for r in rules for x in r.hyperparameters))
+        groups = self._set_groups(listed, *self._defaults, dict.fromkeys(keys))
+        self.__dict__["_listed"] = listed
+        # Set afterwards, because nn.Optimizer would multiply each weight decay by it.
+        self.loss_scale, self.need_scale = self._loss_scale, self._loss_scale != 1
+        self.reciprocal_scale = Tensor(1 / self.loss_scale, ms.float32)
         self._names = tuple(param.name for param in self.parameters)
         self._shapes = tuple(tuple(param.shape) for param in self.parameters)
-        self._initialised = False
+        self._initialised = self._warned_of_frozen = False
+        check_rule(self.rule, self._names[0])
+        narrow = [param.name for param in self.parameters if param.dtype == ms.bfloat16]
+        if narrow and self.shard_state and not self._storage.master_weights and on_cpu():
+            raise ValueError(f"{narrow[0]}: on a CPU, shard_state needs its master_weights")
 
-        lr_scales = self._plan(
-            routes, checks.flag("decay_norms_and_biases", decay_norms_and_biases)
-        )
-        self.compiles = not any(needs_python(entry.rule) for entry in self.entries)
-        self._state = State(self.parameters, self.entries, self._default_rules(), storage)
+        shares = self._plan(groups)
+        copies = [entry.group_rule for entry in self.entries]
+        self.compiles = not any(needs_python(own.rule) for own in set(copies) if own)
+        parts = self.parameters, self.entries, self._default_rules(), self._storage
+        self._state = State(*parts, earlier)
+        self._counts = Counts(self.global_step, self.first_step, len(self.parameters))
         self.masters = self._state.masters
         placeholders = [param for slot in self._state.by_slot.values() for param in slot]
         kept = [*placeholders, *(slot.parameter for slot in self._state.slots)]
         self.state_parameters = ParameterTuple({id(param): param for param in kept}.values())
-        self.clip: Any = None
         self.zero = Tensor(0.0, ms.float32)
-        self.broadcasts = plan_broadcasts(self.entries, self._state, self.bucket_size)
-        self._make_settings(lr_scales)
-        self._settings_changed()
+        self.clip: Any = None
+        self._set_table(groups, shares, copies)
+        self._planned()
+        self._plan_update()
 
     @property
     def _first_tuple(self) -> ParameterTuple:
@@ -134,33 +197,70 @@ class Optimizer(GroupedOptimizer):
         """The rule of a parameter whose group names none."""
         return Choice(self.rule)
 
-    def _plan(self, routes: Mapping[int, Route], decays_all: bool) -> list[float]:
-        """Set `entries` and `layouts`, and return the factor for each parameter's rate."""
-        choices = []
-        for param, group in zip(self.parameters, self.rule_options):
-            if MAX_LOGITS in param.name:
-                choices.append(Choice(None, "a statistic"))
-            elif "rule" in group:
-                check_rule(group["rule"], param.name)
-                choices.append(Choice(group["rule"], "its group's rule"))
-            else:
-                choices.append(self._choose(param, routes.get(id(param)), group))
-        chosen = [choice.rule for choice in choices]
-        rules = hyperparameters.for_groups(chosen, self.rule_options, self._names, self.backend)
-        entries = []
-        for index, (param, choice, rule) in enumerate(zip(self.parameters, choices, rules)):
-            route, layout = routes.get(id(param)), ShardLayout.whole(param.shape)
-            decays = decays_all or not (route.norm_or_bias if route else len(param.shape) < 2)
-            facts = index, param.name, param.dtype, rule, choice.reason, layout
-            entries.append(Entry(*facts, route=route, decays=decays, cycles=choice.cycles))
-        self.entries = planner.complete(entries, self.parameters, self._described, self.shard_state)
-        self.layouts = tuple(entry.layout for entry in self.entries)
-        return [choice.lr_scale for choice in choices]
+    def _planned(self) -> None:
+        """For a subclass to set what follows from the plan, which `add_param_group` makes anew."""
 
-    def _settings_changed(self) -> None:
-        self.update = Update(self.entries, self._state, self.settings, self.bucket_size)
-        self.__dict__["_eager"] = None
+    def _plan(self, groups: Sequence[arguments.Group]) -> list[float]:
+        """Set `entries` and `layouts`, and return each parameter's share of its group's rate."""
+        copies: dict[tuple[str, int], GroupRule] = {}
+        entries, shares = [], []
+        for index, (param, group) in enumerate(zip(self.parameters, groups)):
+            route, options = self._routes.get(id(param)), group.rule_options
+            if is_statistic(param.name):
+                choice = Choice(None, "a statistic")
+            elif "rule" in options:
+                check_rule(options["rule"], param.name)
+                choice = Choice(options["rule"], "its group's rule")
+            else:
+                choice = self._choose(param, route, options)
+            if choice.rule is not None and (key := (group.name, id(choice.rule))) not in copies:
+                copies[key] = GroupRule(choice.rule, options, param.name, self.backend)
+            own = copies.get((group.name, id(choice.rule)))
+            spared = route.norm_or_bias if route else len(param.shape) < 2
+            facts = index, param.name, param.dtype, own and own.rule, own, choice.reason
+            decays, layout = self._decays_all or not spared, ShardLayout.whole(param.shape)
+            entries.append(Entry(*facts, layout, route, decays, choice.cycles))
+            shares.append(choice.lr_scale)
+        _warn_of_unused_keys(entries, groups)
+        context = self.parameters, self._described, self.shard_state
+        self.entries = planner.complete(entries, *context, earlier=self.entries)
+        self.layouts = tuple(entry.layout for entry in self.entries)
+        return shares
+
+    def _plan_update(self) -> None:
+        """Again whenever a momentum is cycled, or other parameters are frozen or trail."""
+        cycles = {}
+        for entry, group in zip(self.entries, self.rates.of_parameters):
+            of_rate = getattr(group.source.value, "momentum_schedule", None)
+            offered = self._steps_cycle, self._own_cycle, of_rate
+            schedule = next((cell for cell in offered if cell is not None), None)
+            if entry.group_rule is not None and entry.cycles and schedule is not None:
+                cycles[entry.group_rule] = schedule
+        for name in {own.rule.name for own in cycles if own.momentum is None}:
+            warnings.warn(
+                f"{name} has no `momentum` or `betas` to cycle, so only its rate follows the "
+                "schedule; pass cycle_momentum=False to say that this is meant",
+                stacklevel=2,
+            )
+        self._place({own: schedule for own, schedule in cycles.items() if own.momentum})
+        active = [
+            replace(
+                entry,
+                missed=self._counts.missed[entry.index],
+                rate_place=self.rate_places[entry.index],
+                decay_place=self.decay_places[entry.index] if entry.decays else None,
+                momentum_place=self.momentum_places.get(entry.group_rule),
+            )
+            for entry in self.entries
+            if entry.index in self._counts.missed and entry.group_rule is not None
+        ]
+        self.update = Update(active, self._state, self.table, self.bucket_size)
+        self.broadcasts = plan_broadcasts(active, self._state, self.bucket_size)
+        if self.clip is not None:
+            self.clip.skip(self._counts.frozen)
         self.ranks_differ = world_size() > 1 and bool(self.owners)  # in the programs that they run
+        self.__dict__["_eager"] = None
+        compile_anew(self)
 
     def construct(self, *gradients: Any) -> Tensor:
         """Update the parameters, from their gradients as one tuple or as separate arguments."""
@@ -178,7 +278,7 @@ class Optimizer(GroupedOptimizer):
         return self.run(grads, factor)
 
     def run(self, grads: tuple[Tensor, ...], factor: Tensor | None = None) -> Tensor:
-        return self.run_with(grads, self.settings(), factor)
+        return self.run_with(grads, self.table(), factor)
 
     def run_with(self, grads: Any, values: tuple[Tensor, ...], factor: Tensor | None) -> Tensor:
         if self.need_scale:
@@ -206,14 +306,46 @@ class Optimizer(GroupedOptimizer):
         if type(self).construct is not Optimizer.construct:
             done = super().__call__(grads)
         elif self.update.is_one_kernel and self.clip is None and not self.broadcasts:
-            done = self.update.native.directly(self.scale_grad(grads), self.settings.directly())
+            done = self.update.native.directly(self.scale_grad(grads), self.table.directly())
         elif in_pynative() and self.compiles:
             self.__dict__["_eager"] = self._eager or _FromPyNative(self)
-            done = self._eager(*grads, *self.settings())
+            done = self._eager(*grads, *self.table())
         else:
             done = super().__call__(*grads)  # one long tuple would cost more than linear time
         self.check_offload()
         return done
+
+    def cycle_momentum(self, schedule: nn.Cell) -> None:
+        """Take β₁, or Muon's momentum, of every group from `schedule(update index)`."""
+        self.__dict__["_own_cycle"] = schedule
+        self._plan_update()
+
+    def follow_step(self, cycle: nn.Cell | None, frozen: Collection[int]) -> None:
+        """For a `TrainStep`: its schedule of the momentum, and the weights that get no update."""
+        changed = cycle is not self._steps_cycle
+        self.__dict__["_steps_cycle"] = cycle
+        if set(frozen) != self._counts.frozen:
+            changed |= self._counts.set(self._counts.own(), frozen)
+        if changed:
+            self._plan_update()
+
+    def step_counts(self) -> dict[str, int]:
+        """Each parameter's count of updates, by its name."""
+        counts = zip(self.entries, self._counts.own())
+        return {entry.name: count for entry, count in counts if entry.rule is not None}
+
+    def set_step_counts(self, counts: Mapping[str, int]) -> None:
+        """After `global_step` is loaded. A parameter that is not named has had every update."""
+        total = self._counts.total
+        if self._counts.set([counts.get(x, total) for x in self._names], set(self._counts.frozen)):
+            self._plan_update()
+
+    def trailing_counts(self) -> dict[str, int]:
+        """Those of `step_counts` that `global_step` does not tell."""
+        if not self._counts.frozen and not any(self._counts.missed.values()):
+            return {}
+        total = self._counts.total
+        return {name: count for name, count in self.step_counts().items() if count != total}
 
     @property
     def rule_names(self) -> dict[str, str]:
@@ -223,26 +355,53 @@ class Optimizer(GroupedOptimizer):
     @property
     def owners(self) -> dict[str, int]:
         """Where ranks share the work, the one that does each parameter's, by its name."""
-        kept = {entry.name: entry.keepers[0] for entry in self.entries if entry.keepers}
-        return {**kept, **self.update.owners}
+        kept = {e.name: e.replica_group[0] for e in self.entries if e.replica_group}
+        return kept | {e.name: e.owner for e in self.entries if e.owner is not None}
 
     def state_of(self, slot: str) -> ParameterTuple:
-        """One slot of the optimizer's own rules, with placeholders where it is not used."""
+        """One slot per entry of the optimizer's own rules, with placeholders where it is unused."""
         return self._state.by_slot[checks.choice("slot", slot, self._state.by_slot)]
 
     def state_slots(self) -> Sequence[StateSlot]:
-        """The moments, masters and row state that this rank keeps."""
+        """The slots and masters that this rank keeps."""
         return tuple(self._state.slots)
 
-    def state_names(self) -> Sequence[str]:
-        """The names of the state of all ranks. With `shard_state`, each keeps only some."""
-        return self._state.names
+    def state_names(self, parameters: Collection[str] | None = None) -> Sequence[str]:
+        """The names of the state of all parameters or of these, whichever rank keeps it."""
+        names = self._state.names
+        return tuple(
+            x for key in names if parameters is None or key in parameters for x in names[key]
+        )
+
+    def clone_state(self, prefix: str, init: Any) -> ParameterTuple:
+        """As MindFormers' AdamW: new float32 Parameters `PREFIX.NAME`, sharded as the weights."""
+        clones = []
+        for param in self.parameters:
+            data = initializer(init, param.shape, ms.float32)
+            clones.append(Parameter(data, f"{prefix}.{param.name}", False))
+            mark_as_clone(clones[-1], param)
+        return ParameterTuple(clones)
+
+    def state_dict(self, *args: Any, **named: Any) -> Any:
+        """The Parameters by name, and under `ms_optim_changes` what else the run has changed."""
+        tensors = super().state_dict(*args, **named)
+        if args or named.get("destination") is not None or named.get("prefix"):
+            return tensors  # it is a part of an enclosing Cell's
+        for key in tensors.keys() - loading.without_aliases(tensors).keys():
+            del tensors[key]
+        rates, counts = self.rates.saved(), self.trailing_counts()
+        if counts or any(group["factor"] != 1 or group["changed"] for group in rates["groups"]):
+            tensors[loading.CHANGES] = loading.encode_changes({"rates": rates, "counts": counts})
+        return tensors
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Load what `state_dict` gave, in place. If it does not fit, nothing changes."""
-        result = load_state_dict(self, state_dict, strict)
-        self.state_was_replaced()
-        return result
+        own = self.state_dict()
+        keys, changes = loading.load_state_dict(own, state_dict, self.state_names(), strict)
+        if "rates" in changes:
+            self.rates.restore(changes["rates"], always=True)
+        self.state_was_replaced(changes.get("counts"))
+        return keys
 
     def check_ranks_agree(self) -> None:
         """Raise on every rank if they would exchange different things. All must call this."""
@@ -254,23 +413,54 @@ class Optimizer(GroupedOptimizer):
                 facts[entry.name] = {
                     "rule": entry.rule_name,
                     "shard": [layout.local_shape, layout.tp, layout.tp_dim, layout.op],
-                    "kept by": list(entry.keepers or ()),
+                    "kept by": list(entry.replica_group or ()),
                 }
         compare(lambda: facts)
 
     def check_offload(self) -> None:
         """Raise OSError if reading or writing the offloaded state has failed."""
-        if self._state.file is not None:
-            self.update.native.check_file()
+        self._state.check_file()
 
-    def state_was_replaced(self) -> None:
-        """Say that all state has been loaded anew, so that steps may go on after a file failed."""
-        if self._state.file is not None:
-            overwrite(self.update.native.status, Tensor([0], ms.int32))
+    def state_was_replaced(self, counts: Mapping[str, int] | None = None) -> None:
+        """Say that all state has been loaded anew, with these `trailing_counts`."""
+        self.set_step_counts(counts or {})
+        if self._state.status is not None:  # steps may go on after the file failed
+            overwrite(self._state.status, Tensor([0], ms.int32))
 
     def summary(self) -> str:
         """A table of what each parameter gets, what runs it, and why."""
-        return summarize(self.entries, self.settings, self.update.runs_on, self.owners)
+        rows = zip(self.rates.of_parameters, self.rate_places)
+        numbers = [(group.describe(place), group.describe_decay()) for group, place in rows]
+        runs_on = dict.fromkeys(self._counts.frozen, "frozen") | self.update.runs_on
+        return summarize(self.entries, numbers, runs_on, self.owners)
+
+    def _warn_of_frozen_weights(self) -> None:
+        """For a call from Python. A `TrainStep`, which records the rates, keeps them still."""
+        if self._warned_of_frozen or self.table.records:
+            return
+        for param, entry in zip(self.parameters, self.entries):
+            if not param.requires_grad and entry.rule is not None:
+                self._warned_of_frozen = True
+                warnings.warn(
+                    f"{param.name} has requires_grad=False, but the optimizer holds it and updates "
+                    "it; build the optimizer without it, or use a TrainStep",
+                    stacklevel=3,
+                )
+                return
+
+
+def _warn_of_unused_keys(entries: Sequence[Entry], groups: Sequence[arguments.Group]) -> None:
+    members: dict[str, list[Entry]] = {}
+    for entry, group in zip(entries, groups):
+        members.setdefault(group.name, []).extend([entry] * (entry.rule is not None))
+    for name, group in {group.name: group for group in groups if members[group.name]}.items():
+        known = {key for entry in members[name] for key in hyperparameters_of(entry.rule)}
+        for key in sorted(group.rule_options.keys() - known - set(arguments.GROUP_KEYS)):
+            first = members[name][0]
+            warnings.warn(
+                f"{first.name}: its group's {key} has no effect, since {first.rule_name} has none",
+                stacklevel=2,
+            )
 
 
 class _NotForSlicing(ParameterTuple):
@@ -287,7 +477,7 @@ class _NotForSlicing(ParameterTuple):
 
 
 class _FromPyNative(Graph):
-    """The update alone. The settings follow the gradients, since a schedule may be plain Python."""
+    """The update alone. The table's numbers follow the gradients, as a schedule may be Python."""
 
     in_any_mode = True
 

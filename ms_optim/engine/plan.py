@@ -1,13 +1,15 @@
 """What is decided about each parameter when the optimizer is built."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..model.pieces import Splitter, StoredMatrix
 from ..model.routing import Route
 from ..parallel import ShardLayout
-from .rule import MatrixRule, Rule, Shape
+from ..tables import table
+from .rule import MatrixRule, Rule, Shape, Slot, slots_of
 
 
 @dataclass(frozen=True)
@@ -49,16 +51,24 @@ class Entry:
 
     Attributes:
         index: Its place among the optimizer's parameters.
+        rule: Its group's copy of its rule. None says that it is a statistic, and gets no update.
+        group_rule: The `GroupRule` that holds that copy.
         route: What it is in its network, if the optimizer was given one.
         decays: Whether weight decay applies.
         pieces: Under a `MatrixRule`, those of what one owner works on.
-        keepers: With `shard_state`, the ranks that keep its state and update it.
+        replica_group: With `shard_state`, the ranks that keep its state and update it.
+        owner: Where ranks share the matrices, the one that transforms it for this rank.
+        missed: By how many updates its count trails the optimizer's.
+        rate_place: The place of its rate among the table's numbers.
+        decay_place: That of its decay, unless it has none.
+        momentum_place: That of its momentum, if a schedule cycles that.
     """
 
     index: int
     name: str
     dtype: Any
     rule: Any
+    group_rule: Any
     reason: str
     layout: ShardLayout
     route: Route | None = None
@@ -66,7 +76,12 @@ class Entry:
     cycles: bool = True
     pieces: tuple[Piece, ...] = ()
     splitter: Splitter | None = None
-    keepers: range | None = None
+    replica_group: range | None = None
+    owner: int | None = None
+    missed: int = 0
+    rate_place: int = 0
+    decay_place: int | None = None
+    momentum_place: int | None = None
 
     @property
     def rule_name(self) -> str:
@@ -77,24 +92,31 @@ class Entry:
         return isinstance(self.rule, MatrixRule)
 
     @property
-    def row_slot(self) -> str | None:
-        return self.rule.row_slot if self.needs_matrices else None
+    def matrix_slots(self) -> tuple[Slot, ...]:
+        return slots_of(self.rule, "matrix")
 
     @property
     def updated_here(self) -> bool:
-        return self.rule is not None and (self.keepers is None or self.layout.rank in self.keepers)
+        group = self.replica_group
+        return self.rule is not None and (group is None or self.layout.rank in group)
 
     @property
     def state_layout(self) -> ShardLayout:
         """The layout among the ranks that update it."""
-        return self.layout if self.keepers is None else replace(self.layout, ranks=self.keepers)
+        return replace(self.layout, ranks=self.replica_group or self.layout.ranks)
 
-    @property
-    def row_shape(self) -> tuple[int, int]:
-        """The shape of the row state: for each matrix of a batch, the rows of all pieces."""
+    def matrix_state_shape(self, slot: Slot) -> tuple[int, int]:
+        """That of a slot per matrix: for each matrix of a batch, the numbers of all pieces."""
         counts = {piece.batch[0] for piece in self.pieces}
         lead = counts.pop() if len(counts) == 1 else 1
-        return lead, sum(piece.batch[0] * piece.batch[1] for piece in self.pieces) // lead
+        sizes = (p.batch[0] * math.prod(slot.shape_for(p.batch[1:])) for p in self.pieces)
+        return lead, sum(sizes) // lead
+
+    @property
+    def exchange_kind(self) -> tuple[Any, ...]:
+        """What the matrices of a round have in common."""
+        layout, slots = self.layout, self.matrix_slots
+        return layout.shards, layout.gathered, slots, str(self.rule.transform_dtype)
 
     @property
     def size(self) -> int:
@@ -106,3 +128,40 @@ class Entry:
         """The iteration's work, up to a constant."""
         batches = [(piece.batch[0], *sorted(piece.batch[1:])) for piece in self.pieces]
         return float(sum(n * short**2 * (2 * long + short) for n, short, long in batches))
+
+
+def summarize(
+    entries: Sequence[Entry],
+    numbers: Sequence[tuple[str, str]],
+    runs_on: Mapping[int, str],
+    owners: Mapping[str, int],
+) -> str:
+    """The plan as a table, given each parameter's rate and decay."""
+    header = "parameter", "shape", "rule", "pieces", "shards", "owner", "runs on", "rate", "decay"
+    rows = [
+        (
+            entry.name,
+            _shape(entry.layout.whole_shape),
+            entry.rule_name,
+            ", ".join(_shape(piece.shape) for piece in entry.pieces),
+            f"TP {entry.layout.tp}, OP {entry.layout.op}" if entry.layout.sharded else "",
+            str(owners.get(entry.name, "")),
+            _runs_on(entry, runs_on),
+            *((rate, decay if entry.decays else "0") if entry.rule else ("", "")),
+            entry.reason,
+        )
+        for entry, (rate, decay) in zip(entries, numbers)
+    ]
+    return table((*header, "why"), rows)
+
+
+def _runs_on(entry: Entry, runs_on: Mapping[int, str]) -> str:
+    if entry.index not in runs_on:
+        return "another rank" if entry.rule else ""
+    rule: Any = entry.rule
+    remark = entry.needs_matrices and rule.remark([piece.batch[1:] for piece in entry.pieces])
+    return runs_on[entry.index] + (f", {remark}" if remark else "")
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"

@@ -11,14 +11,19 @@ from ..model import pieces
 from ..model.cuts import Cut
 from ..parallel import plan_layouts, shapes_are_global
 from ..parallel.agreement import Facts, agree
-from ..parallel.owners import assign_keepers, matrix_shape
+from ..parallel.owners import assign_keepers, assign_owners, matrix_shape
 from .plan import Entry, Piece
+from .rule import slots_of
 
 
 def complete(
-    entries: Sequence[Entry], params: Sequence[Parameter], model: Any, shard_state: bool
+    entries: Sequence[Entry],
+    params: Sequence[Parameter],
+    model: Any,
+    shard_state: bool,
+    earlier: Sequence[Entry],
 ) -> tuple[Entry, ...]:
-    """Fill in what follows from the entries' rules and the model."""
+    """Fill in what follows from the rules and the model. `earlier` state stays on its ranks."""
     layouts = plan_layouts(params, model, [entry.needs_matrices for entry in entries])
     result = [replace(entry, layout=layout) for entry, layout in zip(entries, layouts)]
 
@@ -34,7 +39,12 @@ def complete(
         agree(describe)
     else:
         describe()
-    return tuple(_with_keepers(result) if shard_state else result)
+    before = {entry.name: entry for entry in earlier}
+    groups = _replica_groups(result) if shard_state else {}
+    groups |= {name: e.replica_group for name, e in before.items() if e.replica_group}
+    result = [replace(entry, replica_group=groups.get(entry.name)) for entry in result]
+    owners = _owners(result) | {name: e.owner for name, e in before.items() if e.owner is not None}
+    return tuple(replace(entry, owner=owners.get(entry.name)) for entry in result)
 
 
 def _check_shardable(entry: Entry) -> None:
@@ -47,8 +57,8 @@ def _check_shardable(entry: Entry) -> None:
             f"{entry.reason or 'the optimizer'}"
         )
     shapes = [tuple(each) for each in entry.rule.state_shapes(shape)]
-    if len(shapes) != len(entry.rule.slots):
-        raise ValueError(f"{label} gives {len(shapes)} shapes for the slots {entry.rule.slots}")
+    if len(shapes) != len(slots := slots_of(entry.rule, "entry")):
+        raise ValueError(f"{label} gives {len(shapes)} shapes for the slots {slots}")
     # Under auto-parallel, only the compiler knows how a parameter without matrices is cut.
     unknown = shapes_are_global() and len(entry.layout.ranks) > 1 and not entry.needs_matrices
     needs_whole = not entry.rule.elementwise or any(each != shape for each in shapes)
@@ -75,8 +85,8 @@ def _declared(entry: Entry, model: Any) -> Entry:
     else:
         cut = Cut.whole(layout.whole_shape)
     local = cut.shard(layout.shards) if layout.sharded and layout.by_rows else None
-    # Row state can be cut along with the matrices only if all pieces have equally many.
-    if local is not None and (entry.row_slot is None or len({b[0] for b in local.batches}) == 1):
+    # State per matrix can be cut along with the matrices only if all pieces have equally many.
+    if local is not None and (not entry.matrix_slots or len({b[0] for b in local.batches}) == 1):
         cut, layout = local, replace(layout, whole_matrices=True)
     found = pieces.of_cut(cut, locate=entry.rule.backend == "native")
     return _completed(replace(entry, layout=layout), found)
@@ -115,7 +125,7 @@ def _completed(entry: Entry, found: pieces.Pieces) -> Entry:
             f"for each of the matrices {matrices}, but gives {scales}"
         )
     # A kernel takes rows as they are stored, which matters once they have a state.
-    reachable = found.stored is not None and not (found.transposes and entry.row_slot)
+    reachable = found.stored is not None and not (found.transposes and entry.matrix_slots)
     stored: Any = found.stored if reachable else [None] * len(batches)
     made = tuple(map(Piece, found.shapes, batches, map(float, scales), stored))
     return replace(entry, pieces=made, splitter=found.splitter)
@@ -128,7 +138,7 @@ def _is_positive(value: Any) -> bool:
         return False
 
 
-def _with_keepers(entries: Sequence[Entry]) -> list[Entry]:
+def _replica_groups(entries: Sequence[Entry]) -> dict[str, range]:
     if shapes_are_global():
         raise ValueError(
             "shard_state is for ranks that each hold their own parameters; under auto-parallel, "
@@ -136,6 +146,25 @@ def _with_keepers(entries: Sequence[Entry]) -> list[Entry]:
         )
     shared = [e for e in entries if e.rule is not None and len(e.layout.replicas) > 1]
     sizes = [sum(map(math.prod, e.rule.state_shapes(e.layout.local_shape))) for e in shared]
-    keepers = assign_keepers([e.layout for e in shared], [e.cost for e in shared], sizes)
-    by_index = {entry.index: ranks for entry, ranks in zip(shared, keepers)}
-    return [replace(entry, keepers=by_index.get(entry.index)) for entry in entries]
+    groups = assign_keepers([e.layout for e in shared], [e.cost for e in shared], sizes)
+    return {entry.name: ranks for entry, ranks in zip(shared, groups)}
+
+
+def _owners(entries: Sequence[Entry]) -> dict[str, int]:
+    """Unless some matrix is sharded there are none: each data-parallel rank does its own copy.
+
+    Ranks that exchange with each other must reach the same answer. With `shard_state` they have in
+    common only the parameters that are spread over the same ranks, so only those are balanced
+    together.
+    """
+    matrices = [entry for entry in entries if entry.needs_matrices]
+    if not shapes_are_global() and not any(entry.layout.sharded for entry in matrices):
+        return {}
+    by_ranks: dict[range, list[Entry]] = {}
+    for entry in (entry for entry in matrices if entry.updated_here):
+        by_ranks.setdefault(entry.state_layout.ranks, []).append(entry)
+    owners: dict[str, int] = {}
+    for own in by_ranks.values():
+        layouts, costs, kinds = zip(*((e.state_layout, e.cost, e.exchange_kind) for e in own))
+        owners.update(zip((entry.name for entry in own), assign_owners(layouts, costs, kinds)))
+    return owners

@@ -1,17 +1,76 @@
 """The bases of every update rule. docs/rules.md shows how to write one."""
 
-from collections.abc import Iterator, Sequence
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
 from typing import Any, TypeVar
 
 import mindspore as ms
 from mindspore import Tensor
 
 from .. import checks
+from ..tensors import widen
+from . import arguments
 
 Shape = tuple[int, ...]
 Tensors = tuple[Tensor, ...]
 Method = TypeVar("Method")
+# A group may set these of any rule that has them, as it could before rules declared theirs.
+UNDECLARED = ("betas", "momentum", "eps")
 _OF_PYTHON = frozenset(("asnumpy", "numpy", "item", "tolist", "random", "default_rng"))
+
+
+class Slot(str):
+    """One tensor of a rule's state. It equals its name, and a bare name has these defaults.
+
+    Args:
+        per: "entry" for state that is sharded as its parameter is. "matrix" for that of each whole
+            matrix, which lives on the matrix's owner and reaches `transform_with_state`.
+        shape: A function of the matrix's rows and columns, or per entry of the parameter's sizes.
+            None is the shape of that matrix or parameter.
+        init: A number, or "identity" for square state per matrix.
+        signed: False says that the values are squares, which 8-bit state stores otherwise.
+    """
+
+    per: str
+    shape: Callable[..., Sequence[int]] | None
+    init: float | str
+    signed: bool
+
+    def __new__(
+        cls,
+        name: str,
+        per: str = "entry",
+        shape: Callable[..., Sequence[int]] | None = None,
+        init: float | str = 0.0,
+        signed: bool = True,
+    ) -> "Slot":
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a slot's name must be a string, but got {name!r}")
+        if shape is not None and not callable(shape):
+            raise TypeError(f"the slot {name}: shape must be a function, but got {shape!r}")
+        if not (init == "identity" and per == "matrix") and not _is_finite(init):
+            raise ValueError(
+                f"the slot {name}: init must be a number, or 'identity' with per='matrix', but got "
+                f"{init!r}"
+            )
+        slot = super().__new__(cls, name)
+        slot.per = checks.choice("per", per, ("entry", "matrix"))
+        slot.shape, slot.init, slot.signed = shape, init, checks.flag("signed", signed)
+        return slot
+
+    @property
+    def name(self) -> str:
+        return str(self)
+
+    def shape_for(self, sizes: Shape) -> Shape:
+        shape = sizes if self.shape is None else self.shape(*sizes)
+        if not isinstance(shape, tuple | list) or not all(isinstance(n, int) for n in shape):
+            raise TypeError(f"the slot {self} must have a tuple of sizes as shape, not {shape!r}")
+        if self.init == "identity" and (len(shape) != 2 or shape[0] != shape[1]):
+            raise ValueError(f"the slot {self} starts as the identity, but has the shape {shape}")
+        return tuple(shape)
 
 
 def takes_scale_in_rate(apply: Method) -> Method:
@@ -22,23 +81,26 @@ def takes_scale_in_rate(apply: Method) -> Method:
 
 @ms.jit_class
 class Rule:
-    """A pure function of one weight, its gradient and its state.
-
-    An optimizer works on a copy of its rule. A group's `betas`, `momentum` and `eps` replace the
-    attributes of those names, and a schedule that cycles the momentum makes it a scalar Tensor.
+    """A pure function of one weight, its gradient and its state. Each group works on a copy.
 
     Attributes:
-        slots: The names of the state. A parameter's is saved as `SLOT.NAME`, and starts at zero.
+        hyperparameters: The attributes that a group may set, and a user may change in mid-run.
+            Graph code sees each float among them as a scalar Tensor.
+        slots: The state, as names or `Slot`s. A parameter's is saved as `SLOT.NAME`.
         elementwise: Whether an entry's update depends on that entry alone. Set it to False if
             `update` takes a norm or a mean, and the rule is refused for a sharded weight.
         stackable: Whether small parameters of one shape may be given to `update`, or `direction`
             and `apply`, as one tensor, which is much faster. A subclass does not inherit it.
+        cycled_betas: What follows β₁ in `betas` while a schedule cycles it. None keeps the rest.
         backend: The optimizer's back end, "native" or "graph".
     """
 
+    hyperparameters: tuple[str, ...] = ()
     slots: tuple[str, ...] = ()
     elementwise = True
     stackable = False
+    fused = False  # whether on an Ascend MindSpore's fused AdamW is to run in its place
+    cycled_betas: tuple[float, ...] | None = None
     backend = "graph"
 
     @property
@@ -46,15 +108,23 @@ class Rule:
         """What summaries, checkpoints and configs call it: its class, without "Rule"."""
         return _name(type(self))
 
-    def state_shapes(self, shape: Shape) -> Sequence[Shape]:
-        """The shape of each slot, for a parameter of `shape`."""
-        return (shape,) * len(self.slots)
-
     def update(
         self, p: Tensor, g: Tensor, state: Tensors, lr: Tensor, wd: Tensor, step: Tensor
     ) -> tuple[Tensor, Tensors]:
-        """Graph code on float32: the new weight and the new state. `step` counts from 1."""
+        """Graph code on float32: the new weight and state. `step` counts its updates from 1."""
         raise NotImplementedError
+
+    def state_shapes(self, shape: Shape) -> Sequence[Shape]:
+        """The shape of each slot per entry, for a parameter of `shape`."""
+        return [slot.shape_for(shape) for slot in slots_of(self, "entry")]
+
+    def check_hyperparameter(self, name: str, value: Any) -> Any:
+        """Return the value that a group or a user gives, or raise if the rule cannot take it."""
+        return _like(name, getattr(self, name), value)
+
+    def graph_attributes(self, hyperparameter: str) -> dict[str, Any]:
+        """The attributes that graph code gets as Tensors for it: itself, and any derived ones."""
+        return {hyperparameter: getattr(self, hyperparameter)}
 
 
 class MatrixRule(Rule):
@@ -66,27 +136,42 @@ class MatrixRule(Rule):
     between them and `transform`.
 
     Attributes:
-        row_slot: The name of one more state, with a number for each row of each matrix. With it,
-            `normalize_rows` follows the scaling.
+        row_slot: Short for a slot per matrix of shape (rows, 1), which `normalize_rows` gets.
+        piece_factor: In `transform_with_state`, the scale that its result will be multiplied by.
     """
 
     row_slot: str | None = None
+    piece_factor = 1.0
 
     def direction(self, g: Tensor, state: Tensors, step: Tensor) -> tuple[Tensor, Tensors]:
-        """Graph code: what is transformed, and the new state."""
+        """Graph code: what is transformed, and the new slots per entry."""
         return g, state
 
     def transform(self, x: Tensor) -> Tensor:
         """Graph code: the update of each matrix of a batch (count, rows, columns)."""
         raise NotImplementedError
 
+    def transform_with_state(
+        self, x: Tensor, state: Tensors, step: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        """Graph code: the same, and the new slots per matrix, which are batched as `x` is."""
+        x = self.transform(x)
+        if self.row_slot is None:
+            return x, state
+        x, rows = self.normalize_rows(widen(x) * self.piece_factor, state[-1])
+        return x * (1 / self.piece_factor), state[:-1] + (rows,)
+
+    def normalize_rows(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Graph code: the scaled batch and its `row_slot`, of shape (count, rows, 1), made anew."""
+        return x, state
+
     def scale(self, rows: int, columns: int) -> float:
         """The factor for a matrix with `rows` outputs and `columns` inputs."""
         return 1.0
 
-    def normalize_rows(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Graph code: the batch and its `row_slot`, of shape (count, rows, 1), made anew."""
-        return x, state
+    def rate_at(self, lr: Tensor, step: Tensor) -> Tensor:
+        """Graph code: the rate of a parameter's update number `step`, given its group's."""
+        return lr
 
     @takes_scale_in_rate
     def apply(self, p: Tensor, x: Tensor, lr: Tensor, decay: Tensor) -> Tensor:
@@ -97,6 +182,11 @@ class MatrixRule(Rule):
         """What `summary()` adds about how a parameter's matrices, of these shapes, are run."""
         return ""
 
+    @property
+    def graph_remark(self) -> str:
+        """What it adds where the rule runs in the graph."""
+        return ""
+
     def piece_scales(self, matrices: Sequence[tuple[int, int]]) -> Sequence[float]:
         """The factor for each piece of one parameter."""
         return [self.scale(*matrix) for matrix in matrices]
@@ -105,6 +195,54 @@ class MatrixRule(Rule):
     def transform_dtype(self) -> Any:
         """The type that `transform` takes and returns, and so the one that ranks exchange."""
         return ms.float32
+
+
+def slots_of(rule: Rule | None, per: str) -> tuple[Slot, ...]:
+    """A rule's slots "entry" or "matrix", in the order in which it gets them."""
+    slots = [s if isinstance(s, Slot) else Slot(s) for s in (rule.slots if rule else ())]
+    if isinstance(rule, MatrixRule) and (name := rule.row_slot):
+        others = [slot for slot in slots if (slot, slot.per) != (name, "matrix")]
+        slots = [*others, Slot(name, "matrix", lambda rows, _: (rows, 1), signed=False)]
+    return tuple(slot for slot in slots if slot.per == per)
+
+
+def hyperparameters_of(rule: Rule) -> tuple[str, ...]:
+    """What a group may set."""
+    undeclared = (name for name in UNDECLARED if hasattr(rule, name))
+    return tuple(dict.fromkeys((*rule.hyperparameters, *undeclared)))
+
+
+def why_constant(rule: Rule, name: str) -> str | None:
+    """Why graph code gets this hyperparameter as a Python value, or None if it gets a Tensor."""
+    value, kinds = getattr(rule, name), _users_classes(rule)
+    # A subclass that says nothing of it may have been written for a Python number.
+    inherited = not any("hyperparameters" in vars(each) for each in (rule, *kinds))
+    if name not in rule.hyperparameters or (inherited and name in names_in_users_code(rule)):
+        return f"{rule.name} does not list it in its own `hyperparameters`"
+    if not all(isinstance(x, float) for x in (value if isinstance(value, tuple) else [value])):
+        return f"it is compiled in as {value!r}, being no float or tuple of floats"
+    if isinstance(rule, MatrixRule) and name in type(rule).scale.__code__.co_names:
+        return f"{rule.name}.scale has read it once, as the optimizer was built"
+    return None
+
+
+def names_in_users_code(rule: Rule | None) -> set[str]:
+    """The names that the methods of a user's own classes refer to."""
+    members = (item for kind in _users_classes(rule) for item in vars(kind).values())
+    codes = (getattr(getattr(item, "fget", item), "__code__", None) for item in members)
+    return {name for code in codes if code for name in code.co_names}
+
+
+def needs_python(rule: Rule) -> bool:
+    """Whether a user's own methods read values or draw in Python, which a graph would do once."""
+    return not _OF_PYTHON.isdisjoint(names_in_users_code(rule))
+
+
+def replaced(rule: Rule, **values: Any) -> Any:
+    """A copy with other attributes."""
+    result = copy.copy(rule)
+    vars(result).update(values)
+    return result
 
 
 def rule_named(name: str) -> type[Rule]:
@@ -120,30 +258,63 @@ def check_rule(rule: Any, parameter: str) -> None:
     if not isinstance(rule, Rule):
         raise TypeError(f"{parameter}: a rule must be an instance of Rule, but got {rule!r}")
     kind, label = type(rule), f"{parameter}: the rule {rule.name}"
-    if isinstance(rule, MatrixRule) and kind.update is not Rule.update:
+    is_matrix = isinstance(rule, MatrixRule)
+    if is_matrix and kind.update is not Rule.update:
         raise TypeError(
             f"{label} is a MatrixRule, whose update would never run; override direction, "
             "transform or apply"
         )
     if not _is_complete(kind):
+        raise TypeError(f"{label} has no {'transform' if is_matrix else 'update'}")
+    for what, names in ("slots", rule.slots), ("hyperparameters", rule.hyperparameters):
+        if not isinstance(names, tuple | list) or not all(isinstance(s, str) and s for s in names):
+            raise TypeError(f"{label} must have a tuple of names as its {what}, but has {names!r}")
+    for name in rule.hyperparameters:
+        if name in arguments.GROUP_KEYS or not hasattr(rule, name):
+            fault = "is a key of every group" if hasattr(rule, name) else "is no attribute of it"
+            raise ValueError(f"{label} lists the hyperparameter {name!r}, which {fault}")
+    takes_state = getattr(kind, "transform_with_state", None)
+    given = [slot for slot in slots_of(rule, "matrix") if slot != getattr(rule, "row_slot", None)]
+    if given and takes_state in (None, MatrixRule.transform_with_state):
         raise TypeError(
-            f"{label} has no {'transform' if isinstance(rule, MatrixRule) else 'update'}"
+            f"{label} has the slot {given[0]} per matrix, which only a MatrixRule's own "
+            "transform_with_state gets"
         )
-    slots = rule.slots
-    if not isinstance(slots, tuple | list) or not all(isinstance(s, str) and s for s in slots):
-        raise TypeError(f"{label} must have a tuple of names as its slots, but has {slots!r}")
 
 
-def needs_python(rule: Rule | None) -> bool:
-    """Whether a user's own methods read values or draw in Python, which a graph would do once."""
-    own = (kind for kind in type(rule).__mro__ if not kind.__module__.startswith("ms_optim."))
-    codes = (getattr(item, "__code__", None) for kind in own for item in vars(kind).values())
-    return any(_OF_PYTHON.intersection(code.co_names) for code in filter(None, codes))
+def _like(name: str, old: Any, value: Any) -> Any:
+    """A new value of the old one's kind."""
+    if name == "betas" and isinstance(value, list | tuple) and len(value) > 2:  # as Adan has
+        value = tuple(checks.fraction(f"betas[{n}]", beta) for n, beta in enumerate(value))
+    elif name == "betas":
+        value = arguments.betas(name, value)
+    elif name == "momentum":
+        return checks.fraction(name, value)
+    elif name == "eps":
+        return checks.number(name, value, positive=True)
+    if isinstance(old, tuple | list):
+        if not isinstance(value, tuple | list) or len(value) != len(old):
+            raise ValueError(f"its rule takes {len(old)} {name}, not {value!r}")
+        return tuple(_like(f"{name}[{n}]", *pair) for n, pair in enumerate(zip(old, value)))
+    if isinstance(old, bool):
+        return checks.flag(name, value)
+    if _is_finite(old) and not _is_finite(value):
+        raise ValueError(f"{name} must be a finite number, but got {value!r}")
+    return float(value) if isinstance(old, float) else value
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _users_classes(rule: Rule | None) -> list[type]:
+    return [kind for kind in type(rule).__mro__[:-1] if not kind.__module__.startswith("ms_optim.")]
 
 
 def _is_complete(kind: type[Rule]) -> bool:
     if issubclass(kind, MatrixRule):
-        return kind.transform is not MatrixRule.transform
+        stages = "transform", "transform_with_state"
+        return any(getattr(kind, name) is not getattr(MatrixRule, name) for name in stages)
     return kind.update is not Rule.update
 
 

@@ -1,8 +1,13 @@
-"""An optimizer's state: Parameters that are named as MindFormers names its own."""
+"""The store of state: every slot, master and count of updates. It alone knows their type and place.
 
+Its Parameters are named as MindFormers names its own.
+"""
+
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import mindspore as ms
@@ -12,11 +17,12 @@ from mindspore.common.initializer import initializer
 
 from .. import checks
 from ..offload import Offload
-from ..offload.moments import Moment, pipeline_stage, place_moments
+from ..offload.moments import InFile, Moment, pipeline_stage, place_moments
 from ..parallel import ShardLayout, on_cpu, shapes_are_global
-from . import narrowing
+from ..tensors import cast, overwrite
+from . import loading
 from .plan import Entry
-from .rule import Rule, Shape
+from .rule import Rule, Slot, slots_of
 
 # For each `state_dtype`, the state's type beside a float32, a bfloat16 and a float16 parameter.
 _DTYPES = {
@@ -25,15 +31,21 @@ _DTYPES = {
     "auto": (ms.float32, ms.bfloat16, ms.float32),
     "parameter": (ms.float32, ms.bfloat16, ms.float16),
 }
-_MASTER = "master"
+_MASTER = Slot("master")
+INCOMPLETE = "; the optimizer's state is now incomplete, so load the last checkpoint"
 
 
 @dataclass(frozen=True)
 class StateSlot:
-    """One tensor of state, and how it is spread over the ranks that keep it."""
+    """One tensor of state, how it is spread over the ranks that keep it, and what it starts as."""
 
     parameter: Parameter
     layout: ShardLayout
+    initial: Callable[[], Any] = float
+
+    def reset(self) -> None:
+        values = np.broadcast_to(np.float32(self.initial()), self.parameter.shape)
+        overwrite(self.parameter, cast(self.parameter.dtype, Tensor(values.copy())))
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,7 @@ class Storage:
     """How state is kept.
 
     Attributes:
-        dtype: The `state_dtype`, which says what type the rules' slots have.
+        dtype: The `state_dtype`, which says what type the slots per entry have.
         renamed: Other names for some slots.
     """
 
@@ -60,21 +72,59 @@ def choose_dtype(value: Any) -> str:
     return checks.choice("state_dtype", name, _DTYPES)
 
 
+class Counts:
+    """Each parameter's own count of updates, which stands still while it is frozen.
+
+    Only `global_step` is a Parameter, as in MindFormers, whose strict loads allow no other.
+
+    Attributes:
+        missed: For each parameter that is not frozen, by how many updates it trails.
+    """
+
+    def __init__(self, global_step: Parameter, first_step: int, parameters: int) -> None:
+        self.global_step, self.first_step = global_step, first_step
+        self.missed = dict.fromkeys(range(parameters), 0)
+        self._paused: dict[int, int] = {}
+
+    @property
+    def total(self) -> int:
+        return int(self.global_step.asnumpy().item()) - self.first_step
+
+    @property
+    def frozen(self) -> Collection[int]:
+        return self._paused.keys()
+
+    def own(self) -> list[int]:
+        total = self.total
+        counts = {index: total - missed for index, missed in self.missed.items()} | self._paused
+        return [max(counts[index], 0) for index in range(len(counts))]
+
+    def set(self, own: Sequence[int], frozen: Collection[int]) -> bool:
+        """Returns whether an update has to be compiled anew."""
+        before, total = self.missed, self.total
+        self._paused = {index: own[index] for index in frozen}
+        self.missed = {n: max(total - x, 0) for n, x in enumerate(own) if n not in self._paused}
+        return self.missed != before
+
+
 class State:
-    """Creates all state, as zeros.
+    """Creates the state of these entries.
 
     Args:
         listed: Rules whose slots have a Parameter for every entry: a placeholder where it is not
             used, as in MindFormers.
+        earlier: State to go on with, by name.
 
     Attributes:
-        moments: Each parameter's state, in the order of its rule's slots; () if it is not here.
-        by_slot: For each slot of the `listed` rules, one Parameter per entry.
+        moments: Each parameter's slots per entry, in its rule's order; () if they are not here.
+        matrices: The same for the slots per matrix. Each is (matrices, numbers), with the numbers
+            of a parameter's pieces side by side.
+        by_slot: For each slot per entry of the `listed` rules, one Parameter per entry.
         masters: Each half-precision parameter's float32 copy, and each other parameter itself.
-        rows: The row state, by the parameter's index.
         slots: All state that this rank keeps.
-        names: The names of all state, whichever rank keeps it.
+        names: The names of each parameter's state, whichever rank keeps it.
         file: The scratch file, if some moment is offloaded to one.
+        status: With a file, the errno of a read or write that failed.
     """
 
     def __init__(
@@ -83,109 +133,165 @@ class State:
         entries: Sequence[Entry],
         listed: Sequence[Rule],
         storage: Storage,
+        earlier: Mapping[str, Parameter],
     ) -> None:
         _check_names(entries, listed)
-        self.weights, self._storage = tuple(params), storage
+        self.weights, self._storage, self._earlier = tuple(params), storage, earlier
         self.slots: list[StateSlot] = []
         own = [entry for entry in entries if entry.updated_here]
         wanted = {entry.index: self._wanted(entry) for entry in own}
-        _warn_of_float16([moment for moments in wanted.values() for moment in moments])
-        self._offload([(entry, moment) for entry in own for moment in wanted[entry.index]])
+        _warn_of_float16([moment for pairs in wanted.values() for _, moment in pairs])
+        self._offload([(entry, moment) for entry in own for _, moment in wanted[entry.index]])
         self.moments = tuple(
-            tuple(self._create(entry, moment) for moment in wanted.get(entry.index, ()))
+            tuple(self._per_entry(entry, *pair) for pair in wanted.get(entry.index, ()))
             for entry in entries
         )
-        slots = dict.fromkeys(slot for rule in listed for slot in rule.slots)
+        slots = dict.fromkeys(slot.name for rule in listed for slot in slots_of(rule, "entry"))
         self.by_slot = {
             slot: ParameterTuple(self._or_placeholder(slot, entry) for entry in entries)
             for slot in slots
         }
         self.masters = ParameterTuple(
-            self._create(entry, Moment(f"{_MASTER}.{entry.name}", tuple(param.shape)))
+            self._per_entry(entry, _MASTER, Moment(f"{_MASTER}.{entry.name}", tuple(param.shape)))
             if entry.updated_here and self._has_master(entry)
             else param
             for param, entry in zip(params, entries)
         )
-        self.rows = {entry.index: self._rows(entry) for entry in own if entry.row_slot}
-        self.names = tuple(name for entry in entries if entry.rule for name in self._names(entry))
+        self.matrices = tuple(
+            tuple(self._per_matrix(entry, slot) for slot in entry.matrix_slots) for entry in entries
+        )
+        self.names = {entry.name: self._names(entry) for entry in entries if entry.rule}
+        self._earlier = {}
+
+    def check_file(self) -> None:
+        if self.status is not None and (code := int(self.status.asnumpy()[0])):
+            raise self.file.error(code, INCOMPLETE)
 
     def _names(self, entry: Entry) -> list[str]:
-        others = [_MASTER if self._has_master(entry) else None, entry.row_slot]
-        moments = [moment.name for moment in self._wanted(entry)]
-        return moments + [f"{prefix}.{entry.name}" for prefix in others if prefix]
+        others = [*[_MASTER] * self._has_master(entry), *entry.matrix_slots]
+        moments = [moment.name for _, moment in self._wanted(entry)]
+        return moments + [f"{slot}.{entry.name}" for slot in others]
 
     def _has_master(self, entry: Entry) -> bool:
         return self._storage.master_weights and entry.dtype != ms.float32
 
-    def _wanted(self, entry: Entry) -> list[Moment]:
+    def _wanted(self, entry: Entry) -> list[tuple[Slot, Moment]]:
         shapes = entry.rule.state_shapes(tuple(self.weights[entry.index].shape))
         renamed, dtype = self._storage.renamed, self._storage.beside(entry.dtype)
         return [
-            Moment(f"{renamed.get(slot, slot)}.{entry.name}", tuple(shape), dtype)
-            for slot, shape in zip(entry.rule.slots, shapes)
+            (slot, Moment(f"{renamed.get(slot, slot)}.{entry.name}", tuple(shape), dtype))
+            for slot, shape in zip(slots_of(entry.rule, "entry"), shapes)
         ]
 
     def _offload(self, wanted: Sequence[tuple[Entry, Moment]]) -> None:
         offload = self._storage.offload
         self.file: Any = None
+        self.status: Any = None
         self._in_file: dict[str, Parameter] = {}
         self._on_host: set[str] = set()
         if offload is not None and on_cpu():
             self.file, self._in_file = place_moments([moment for _, moment in wanted], offload)
+            if self.file is not None:
+                self.status = Parameter(Tensor([0], ms.int32), "offload_status", False)
         elif offload is not None:
             # A parameter whose layout only the compiler knows counts at its whole size.
             parts = [entry.layout.shards if shapes_are_global() else 1 for entry, _ in wanted]
             sizes = [moment.nbytes // n for (_, moment), n in zip(wanted, parts)]
             self._on_host = {wanted[i][1].name for i in offload.choose(sizes, *pipeline_stage())}
 
-    def _create(self, entry: Entry, moment: Moment) -> Parameter:
+    def _per_entry(self, entry: Entry, slot: Slot, moment: Moment) -> Parameter:
         param, layout = self.weights[entry.index], entry.state_layout
-        state = self._in_file.get(moment.name)
-        if state is None:
-            state = _zeros(*moment, on_host=moment.name in self._on_host)
-        if moment.dtype != self._storage.beside(ms.float32) and moment.dtype != ms.float32:
-            narrowing.watch(state)
         if moment.shape != tuple(param.shape):
             layout = replace(layout, local_shape=moment.shape, tp_dim=0)
-        elif shapes_are_global():
-            # This marks it as a clone, which MindSpore then shards as it does the parameter.
-            info = param.param_info
-            state.param_info = info.clone()
-            state.param_info.obj = state
-            info.cloned_obj = [*getattr(info, "cloned_obj", ()), state]
-            state.name, state.requires_grad = moment.name, False
-        self.slots.append(StateSlot(state, layout))
+        state = self._create(moment, layout, partial(float, slot.init))
+        if state is not self._earlier.get(moment.name):
+            if moment.dtype not in (self._storage.beside(ms.float32), ms.float32):
+                loading.watch_narrowing(state)
+            if moment.shape == tuple(param.shape) and shapes_are_global():
+                mark_as_clone(state, param)
+        return state
+
+    def _per_matrix(self, entry: Entry, slot: Slot) -> Parameter | None:
+        layout = matrix_state_layout(entry, slot)
+        if layout is None:
+            return None
+        initial: Any = partial(_identities, entry, slot)
+        moment = Moment(f"{slot}.{entry.name}", layout.local_shape)
+        return self._create(
+            moment, layout, initial if slot.init == "identity" else partial(float, slot.init)
+        )
+
+    def _create(self, moment: Moment, layout: ShardLayout, initial: Callable[[], Any]) -> Parameter:
+        earlier, state = self._earlier.get(moment.name), self._in_file.get(moment.name)
+        if state is None and earlier is not None and not isinstance(earlier, InFile):
+            state = earlier
+        elif state is None:
+            state = _filled(moment, initial(), "CPU" if moment.name in self._on_host else None)
+        if earlier is not None and state is not earlier:  # a new file takes the old one's place
+            overwrite(state, earlier.data)
+        self.slots.append(StateSlot(state, layout, initial))
         return state
 
     def _or_placeholder(self, slot: str, entry: Entry) -> Parameter:
-        if entry.updated_here and slot in entry.rule.slots:
-            return self.moments[entry.index][entry.rule.slots.index(slot)]
+        slots = slots_of(entry.rule, "entry")
+        if entry.updated_here and slot in slots:
+            return self.moments[entry.index][slots.index(slot)]
         return Parameter(Tensor(np.zeros(1, np.float32)), f"{slot}.{entry.name}", False)
 
-    def _rows(self, entry: Entry) -> Parameter:
-        layout = row_layout(entry)
-        state = _zeros(f"{entry.row_slot}.{entry.name}", layout.local_shape, ms.float32)
-        self.slots.append(StateSlot(state, layout))
-        return state
 
+def is_mirrored(entry: Entry, slot: Slot) -> bool:
+    """Whether all ranks keep a copy of this slot per matrix, and not just the owner.
 
-def row_layout(entry: Entry) -> ShardLayout:
-    """Row state is whole on every rank, so that it does not depend on the owners.
-
-    That of experts is sharded with them, unless MindSpore does the sharding: it cuts only state
-    that has its parameter's shape.
+    MindFormers' checkpoints take from one rank whatever MindSpore has not sharded. A number for
+    each row or column is small enough to be kept ready for that.
     """
-    layout, (count, rows) = entry.state_layout, entry.row_shape
-    if layout.whole_matrices and not shapes_are_global():
-        return replace(layout, local_shape=(count, rows), tp_dim=0)
-    shape = count * (layout.shards if layout.whole_matrices else 1), rows
-    return ShardLayout(shape, layout.rank, layout.ranks)
+    shapes = (slot.shape_for(piece.batch[1:]) for piece in entry.pieces)
+    return shapes_are_global() and all(math.prod(x) == max(x, default=1) for x in shapes)
 
 
-def _zeros(name: str, shape: Shape, dtype: Any, on_host: bool = False) -> Parameter:
-    # An initializer takes no memory under no_init_parameters().
-    zeros = initializer("zeros", shape, dtype) if shape else Tensor(0.0, dtype)
-    return Parameter(zeros, name, requires_grad=False, device="CPU" if on_host else None)
+def matrix_state_layout(entry: Entry, slot: Slot) -> ShardLayout | None:
+    """Where a slot per matrix lies, or None if this rank has none of it."""
+    if not entry.updated_here:
+        return None
+    layout, (count, width) = entry.state_layout, entry.matrix_state_shape(slot)
+    if is_mirrored(entry, slot):
+        shape = count * (layout.shards if layout.whole_matrices else 1), width
+        return ShardLayout(shape, layout.rank, layout.ranks)
+    if entry.owner not in (None, layout.rank):
+        return None
+    if layout.whole_matrices:  # experts stay where they are, so their state is sharded with them
+        ranks = range(layout.group[0], layout.group[-1] + 1)
+        return replace(layout, local_shape=(count, width), tp_dim=0, ranks=ranks)
+    ranks = layout.ranks if entry.owner is None else range(layout.rank, layout.rank + 1)
+    return ShardLayout((count, width), layout.rank, ranks)
+
+
+def mark_as_clone(state: Parameter, param: Parameter) -> None:
+    """Have MindSpore shard `state` as it does `param`."""
+    info, name = param.param_info, state.name
+    state.param_info = info.clone()
+    state.param_info.obj = state
+    info.cloned_obj = [*getattr(info, "cloned_obj", ()), state]
+    state.name, state.requires_grad = name, False
+
+
+def _filled(moment: Moment, values: Any, device: str | None) -> Parameter:
+    if isinstance(values, np.ndarray) or not moment.shape:
+        data = Tensor(values, moment.dtype)
+    else:  # an initializer takes no memory under no_init_parameters()
+        data = initializer(values or "zeros", moment.shape, moment.dtype)
+    return Parameter(data, moment.name, requires_grad=False, device=device)
+
+
+def _identities(entry: Entry, slot: Slot) -> np.ndarray:
+    count = entry.matrix_state_shape(slot)[0]
+    eyes = (
+        np.tile(np.eye(slot.shape_for(piece.batch[1:])[0], dtype=np.float32), (piece.batch[0], 1))
+        for piece in entry.pieces
+    )
+    values = np.concatenate([eye.reshape(count, -1) for eye in eyes], 1)
+    layout: Any = matrix_state_layout(entry, slot)
+    return np.tile(values, (layout.local_shape[0] // count, 1))
 
 
 def _warn_of_float16(moments: Sequence[Moment]) -> None:
@@ -203,7 +309,7 @@ def _check_names(entries: Sequence[Entry], listed: Sequence[Rule]) -> None:
     users: dict[str, Rule] = {}
     rules = {id(entry.rule): (entry.rule, entry.name) for entry in entries if entry.rule}
     for rule, parameter in [*((rule, entries[0].name) for rule in listed), *rules.values()]:
-        slots = [*rule.slots, *filter(None, [getattr(rule, "row_slot", None)])]
+        slots = [*slots_of(rule, "entry"), *slots_of(rule, "matrix")]
         for slot in slots:
             other = users.setdefault(slot, rule)
             if slot == _MASTER or slots.count(slot) > 1:

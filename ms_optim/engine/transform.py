@@ -1,5 +1,6 @@
-"""What an owner does with whole matrices: split → transform → scale → merge."""
+"""What an owner does with whole matrices and their state: split → transform → scale → merge."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -8,81 +9,170 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from .. import aclnn
+from ..parallel import group_name
+from ..parallel.collectives import zeros
+from ..parallel.local import Anchor
 from ..tensors import parts_of, widen
 from ..tuples import column, each, item, pick
+from .graph import checked_pair, own_step
 from .plan import Entry
-from .rule import Tensors
-from .subset import check_shapes, shape_of
+from .rule import Tensors, replaced
+from .state import State, is_mirrored
 
 
 def outer_scale(entry: Entry) -> float:
     """The part of the pieces' scales that is left to the last stage, where it costs nothing."""
-    folds = hasattr(entry.rule.apply, "takes_scale_in_rate") and not entry.row_slot
-    return entry.pieces[-1].scale if folds else 1.0
+    return entry.pieces[-1].scale if hasattr(entry.rule.apply, "takes_scale_in_rate") else 1.0
 
 
 @ms.jit_class
 class Transform:
-    """`transform(wholes, rows)` gives the entries' updates, and their new row state.
+    """`transform(wholes, states, step)` gives the entries' updates, and their new state.
+
+    `states` has, for each slot per matrix, each entry's tensor.
 
     Parameters that are cut alike, such as one weight of many layers, are first stacked into a
     block, so that neither the operators nor the time to compile them grow with their number. Then
-    the blocks' pieces of one shape and rule go through `rule.transform` as one batch.
+    the blocks' pieces of one shape and rule go through the rule as one batch.
     """
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         blocks, self.block_places = _grouped([_likeness(entry) for entry in entries])
         self.blocks = tuple(map(tuple, blocks))
         firsts: list[Any] = [entries[block[0]] for block in blocks]
-        counts = [len(block) for block in blocks]
-        splitters = [entry.splitter.for_stack(n) for entry, n in zip(firsts, counts)]
+        self.counts = tuple(map(len, blocks))
+        splitters = [entry.splitter.for_stack(n) for entry, n in zip(firsts, self.counts)]
         self.splits, self.merges, self.keys = zip(*splitters)
-        self.counts, self.rules = tuple(counts), tuple(entry.rule for entry in firsts)
-        self.has_rows = bool(firsts[0].row_slot)
         self.scales = tuple(
             tuple(piece.scale / outer_scale(entry) for piece in entry.pieces) for entry in firsts
         )
         self.batches = tuple(
             tuple((n * piece.batch[0], *piece.batch[1:]) for piece in entry.pieces)
-            for entry, n in zip(firsts, counts)
+            for entry, n in zip(firsts, self.counts)
         )
         self.shapes = tuple(
             batches if n > 1 else tuple(piece.shape for piece in entry.pieces)
-            for entry, n, batches in zip(firsts, counts, self.batches)
+            for entry, n, batches in zip(firsts, self.counts, self.batches)
+        )
+        # For each slot and block, the shape of each piece's state.
+        self.state_shapes = tuple(
+            tuple(
+                tuple((batch[0], *slot.shape_for(batch[1:])) for batch in batches)
+                for slot, batches in zip(slots, self.batches)
+            )
+            for slots in zip(*(entry.matrix_slots for entry in firsts))
         )
         pieces = [(b, k) for b, batches in enumerate(self.batches) for k in range(len(batches))]
         self.piece_places = tuple(zip(*pieces))
+        members = [(firsts[b], firsts[b].pieces[k]) for b, k in pieces]
         stacks, self.stack_places = _grouped(
-            [(id(self.rules[b]), self.batches[b][k][1:]) for b, k in pieces]
+            [
+                (e.group_rule.family, e.missed, piece.batch[1:], e.matrix_slots and piece.scale)
+                for e, piece in members
+            ]
         )
         self.stacks = tuple(map(tuple, stacks))
-        leaders = [firsts[pieces[stack[0]][0]] for stack in stacks]
-        self.stack_rules = tuple(entry.rule for entry in leaders)
-        self.labels = tuple(f"{entry.name}: the rule {entry.rule_name}" for entry in leaders)
+        leaders = [members[stack[0]] for stack in stacks]
+        self.rules = tuple(
+            replaced(entry.rule, piece_factor=piece.scale) if entry.matrix_slots else entry.rule
+            for entry, piece in leaders
+        )
+        self.labels = tuple(f"{entry.name}: the rule {entry.rule_name}" for entry, _ in leaders)
+        self.missed = tuple(entry.missed for entry, _ in leaders)
         ends = list(accumulate(map(len, self.batches)))
         self.children = tuple(tuple(range(a, b)) for a, b in zip([0, *ends], ends))
 
-    def __call__(self, wholes: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+    def __call__(self, wholes: Tensors, states: Any, step: Tensor) -> tuple[Tensors, Any]:
         blocks = each(ops.partial(_stacked, wholes), self.blocks)
         pieces = _at(each(_split, self.splits, self.keys, blocks, self.batches), self.piece_places)
-        results = each(ops.partial(_transform, pieces), self.stack_rules, self.labels, self.stacks)
-        nested = each(ops.partial(pick, _at(results, self.stack_places)), self.children)
-        if self.has_rows:
-            states = each(ops.partial(_stacked, rows), self.blocks)
-            pairs = each(_normalized, self.rules, nested, self.scales, states)
-            nested, rows = column(pairs, 0), self.unstacked(column(pairs, 1))
-        else:
-            nested = each(_scaled, nested, self.scales)
-        return self.unstacked(each(_merge, self.merges, self.keys, nested, self.shapes)), rows
+        slots: Any = ()
+        for state, shapes in zip(states, self.state_shapes):
+            blocks = each(ops.partial(_stacked, state), self.blocks)
+            slots = slots + (_at(each(_split_state, blocks, shapes), self.piece_places),)
+        one = ops.partial(_transform, pieces, slots, step)
+        results = each(one, self.rules, self.labels, self.missed, self.stacks)
+        nested = each(_scaled, self.by_block(results, 0), self.scales)
+        updates = self.unstacked(each(_merge, self.merges, self.keys, nested, self.shapes))
+        new: Any = ()
+        for number, state in enumerate(states):
+            blocks = each(ops.partial(_stacked, state), self.blocks)
+            merged = each(_merge_state, self.by_block(results, 1 + number), each(ops.shape, blocks))
+            new = new + (self.unstacked(merged),)
+        return updates, new
+
+    def by_block(self, results: Any, number: int) -> Any:
+        pieces = _at(column(results, number), self.stack_places)
+        return each(ops.partial(pick, pieces), self.children)
 
     def unstacked(self, blocks: Tensors) -> Tensors:
         return _at(each(_unstacked, blocks, self.counts), self.block_places)
 
 
+@ms.jit_class
+class MatrixState:
+    """One slot per matrix of a round's `entries`, of which this rank transforms the `owned`."""
+
+    def __init__(
+        self, entries: Sequence[Entry], owned: Sequence[Entry], state: State, number: int
+    ) -> None:
+        mirrored = is_mirrored(entries[0], entries[0].matrix_slots[number])
+        ranks = entries[0].state_layout.ranks if mirrored else ()
+        self.sum = ops.AllReduce(group=group_name(tuple(ranks))) if len(ranks) > 1 else None
+        entries = owned if self.sum is None else entries
+        self.states: Any = tuple(state.matrices[entry.index][number] for entry in entries)
+        self.shapes = tuple(tuple(tensor.shape) for tensor in self.states)
+        self.sizes = tuple(map(math.prod, self.shapes))
+        self.own: Any = tuple(state.matrices[entry.index][number] for entry in owned)
+        self.windows = tuple(_window_of(e, number, own) for e, own in zip(owned, self.own))
+        # For the mirrors, a rank sends what it has advanced, and zeros in the gaps between.
+        starts = {entry.index: sum(self.sizes[:n]) for n, entry in enumerate(entries)}
+        gaps: list[int] = []
+        order, end = [], 0
+        for place, (entry, (first, shape)) in enumerate(zip(owned, self.windows)):
+            start = starts[entry.index] + first * shape[1]
+            if start > end:
+                order.append(len(owned) + len(gaps))
+                gaps.append(start - end)
+            order.append(place)
+            end = start + math.prod(shape)
+        if end < sum(self.sizes):
+            order.append(len(owned) + len(gaps))
+            gaps.append(sum(self.sizes) - end)
+        self.gaps, self.order, self.anchor = tuple(gaps), tuple(order), Anchor()
+
+    def read(self, after: Tensor) -> Tensors:
+        return each(ops.partial(_window, self.anchor, after), self.own, self.windows)
+
+    def write(self, new: Tensors, zero: Tensor) -> Tensor:
+        if self.sum is not None:
+            parts = each(_flat, new) if new else ()
+            if self.gaps:
+                parts = parts + each(ops.partial(zeros, zero, ms.float32), self.gaps)
+            total = self.sum(ops.depend(ops.concat(pick(parts, self.order)), zero))
+            new = each(ops.reshape, parts_of(total.reshape(1, -1), self.sizes), self.shapes)
+        return ops.depend(zero, each(aclnn.assign, self.states, new)) if new else zero
+
+
+def _window_of(entry: Entry, number: int, state: Tensor) -> tuple[int, tuple[int, int]]:
+    """Where this rank's matrices start in the state, which may hold all experts', and its shape."""
+    shape, layout = entry.matrix_state_shape(entry.matrix_slots[number]), entry.layout
+    shard = 0 if state.shape == shape else layout.slices[0].start // layout.local_shape[0]
+    return shard * shape[0], shape
+
+
+def _window(anchor: Any, after: Tensor, state: Tensor, window: Any) -> Tensor:
+    (first, shape), state = window, anchor(ops.depend(state.value(), after))
+    return state if state.shape == shape else aclnn.narrow(state, 0, first, shape[0])
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.reshape(-1)
+
+
 def _likeness(entry: Entry) -> Any:
     splitter: Any = entry.splitter
     key = splitter.key if splitter.is_data else entry.index
-    return id(entry.rule), key, tuple(piece.scale for piece in entry.pieces)
+    return entry.group_rule.family, entry.missed, key, tuple(piece.scale for piece in entry.pieces)
 
 
 def _grouped(keys: Sequence[Any]) -> tuple[list[list[int]], tuple[tuple[int, ...], ...]]:
@@ -114,14 +204,41 @@ def _merge(merge: Any, key: Any, batches: Tensors, shapes: Any) -> Tensor:
     return merge(key, list(each(ops.reshape, batches, shapes)))
 
 
-def _transform(pieces: Tensors, rule: Any, label: str, positions: tuple[int, ...]) -> Tensors:
-    x = _stacked(pieces, positions)
-    result = rule.transform(x)
-    check_shapes(label, "a batch", shape_of(result), x.shape)
-    if len(positions) == 1:
-        return (result,)
-    batches = pick(pieces, positions)
-    parts = parts_of(result.reshape(1, -1), each(ops.size, batches))
+def _split_state(block: Tensor, shapes: Any) -> Tensors:
+    return each(ops.reshape, parts_of(block, _widths(shapes, block.shape[0])), shapes)
+
+
+@ops.constexpr(reuse_result=False)
+def _widths(shapes: Any, lead: int) -> tuple[int, ...]:
+    return tuple(math.prod(shape) // lead for shape in shapes)
+
+
+def _merge_state(parts: Tensors, shape: tuple[int, int]) -> Tensor:
+    parts = each(ops.partial(_with_lead, shape[0]), parts)
+    return parts[0] if len(parts) == 1 else ops.concat(parts, 1)
+
+
+def _with_lead(lead: int, x: Tensor) -> Tensor:
+    return widen(x).reshape(lead, -1)
+
+
+def _transform(
+    pieces: Tensors, slots: Any, step: Tensor, rule: Any, label: str, missed: int, positions: Any
+) -> tuple[Tensors, ...]:
+    """The results for these pieces, and then each slot's new state for them."""
+    x, state = _stacked(pieces, positions), tuple([_stacked(slot, positions) for slot in slots])
+    result = rule.transform_with_state(x, state, own_step(step, missed))
+    x, state = checked_pair(label, "a batch", result, x, state)
+    found = (_like(x, pick(pieces, positions)),)  # type: tuple[Tensors, ...]
+    for new, slot in zip(state, slots):
+        found = found + (_like(new, pick(slot, positions)),)
+    return found
+
+
+def _like(joined: Tensor, batches: Tensors) -> Tensors:
+    if len(batches) == 1:
+        return (joined,)
+    parts = parts_of(joined.reshape(1, -1), each(ops.size, batches))
     return each(ops.reshape, parts, each(ops.shape, batches))
 
 
@@ -131,19 +248,3 @@ def _scaled(batches: Tensors, scales: tuple[float, ...]) -> Tensors:
 
 def _times(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x * scale
-
-
-def _normalized(rule: Any, batches: Tensors, scales: Any, rows: Tensor) -> tuple[Tensors, Tensor]:
-    # Row state holds the rows of a parameter's pieces side by side.
-    states = parts_of(rows, each(ops.partial(_width, rows.shape[0]), batches))
-    pairs = each(ops.partial(_normalize, rule), batches, scales, states)
-    return column(pairs, 0), ops.concat(column(pairs, 1), 1)
-
-
-def _width(lead: int, x: Tensor) -> int:
-    return x.shape[0] * x.shape[1] // lead
-
-
-def _normalize(rule: Any, x: Tensor, scale: float, state: Tensor) -> tuple[Tensor, Tensor]:
-    x, new = rule.normalize_rows(widen(x) * scale, state.reshape(x.shape[0], x.shape[1], 1))
-    return x, new.reshape(state.shape)

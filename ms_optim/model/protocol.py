@@ -1,9 +1,12 @@
 """What Muon asks of a model. The methods and their meaning are MindFormers'."""
 
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from mindspore import Parameter, Tensor
+
+from ..adapters import MODEL_ADAPTERS
 
 Split = Callable[[str, Tensor], Sequence[Tensor]]
 Merge = Callable[[str, list[Tensor]], Tensor]
@@ -46,6 +49,13 @@ class MuonModel(Protocol):
         self, params: Any, names: Any, layers: Any, threshold: Tensor, split: Split, merge: Merge
     ) -> Sequence[tuple[int, Tensor]]:
         """Graph code, run after the update: the index and new weights of each clipped parameter."""
+
+
+def adapt(model: Any) -> Any:
+    """What describes `model`: the adapter of an integration that knows it, or else itself."""
+    for name in MODEL_ADAPTERS if model is not None else ():
+        model = pkgutil.resolve_name(name)(model)
+    return model
 
 
 def check_model(model: Any) -> None:

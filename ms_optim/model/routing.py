@@ -55,6 +55,11 @@ class Route:
     transposed: bool = False
 
 
+def is_statistic(name: str) -> bool:
+    """Whether the Parameter of this name records logits for QK-clip, and so is no weight."""
+    return MAX_LOGITS in name
+
+
 def route_network(network: nn.Cell) -> dict[int, Route]:
     """The route of each of the network's parameters, frozen ones included, by its id."""
     flow = Flow(network)
@@ -138,7 +143,7 @@ def _named_like_a_head(name: str) -> bool:
 
 def misrouted(params: Iterable[Parameter]) -> list[str]:
     """The names of those that `default_route` gives Muon, but that look like no hidden matrix."""
-    chosen = [param for param in params if default_route(param)[0] and MAX_LOGITS not in param.name]
+    chosen = [param for param in params if default_route(param)[0]]
     return [param.name for param in chosen if _looks_misrouted(param)]
 
 

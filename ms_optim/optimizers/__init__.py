@@ -1,7 +1,7 @@
 """The optimizers: each file has a rule's mathematics, and a constructor for it."""
 
 from ..engine.optimizer import Optimizer
-from ..engine.rule import MatrixRule, Rule, rule_named
+from ..engine.rule import MatrixRule, Rule, Slot, rule_named
 from .adam import Adam, AdamRule, AdamWRule
 from .adamw import AdamW
 from .lamb import Lamb, LambRule
@@ -25,6 +25,7 @@ __all__ = [
     "NorMuonRule",
     "Optimizer",
     "Rule",
+    "Slot",
     "load_torch_state",
     "rule_named",
 ]

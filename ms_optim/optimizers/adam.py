@@ -3,18 +3,22 @@
 import math
 from typing import Any
 
+import numpy as np
 from mindspore import Tensor, ops
+from typing_extensions import Unpack
 
 from .. import aclnn, checks
 from ..engine import arguments
-from ..engine.optimizer import Optimizer
-from ..engine.rule import Rule, Tensors
+from ..engine.optimizer import Optimizer, Options
+from ..engine.rule import Rule, Slot, Tensors
 
 
 class MomentRule(Rule):
     """What Adam and Lamb share: two running means, and the correction of their start at zero."""
 
-    slots: tuple[str, ...] = ("adam_m", "adam_v")
+    hyperparameters: tuple[str, ...] = ("betas", "eps")
+    slots: tuple[str, ...] = ("adam_m", Slot("adam_v", signed=False))
+    beta2_rounding = 1.0  # 1 − β₂ over what float32 makes of it, which is 1.3e-5 off for 0.999
     cycled_betas = (0.99,)  # the β₂ that DeepSpeed's OneCycle sets when it cycles β₁
 
     def __init__(self, betas: Any, eps: float, bias_correction: bool) -> None:
@@ -22,9 +26,20 @@ class MomentRule(Rule):
         self.eps = checks.number("eps", eps, positive=True)
         self.bias_correction = checks.flag("bias_correction", bias_correction)
 
+    def graph_attributes(self, hyperparameter: str) -> dict[str, Any]:
+        if hyperparameter != "betas":
+            return super().graph_attributes(hyperparameter)
+        rounded = min(float(np.float32(self.betas[1])), 1 - 2**-24)
+        betas = self.betas[0], rounded, *self.betas[2:]
+        return {"betas": betas, "beta2_rounding": (1 - self.betas[1]) / (1 - rounded)}
+
     def moments(self, g: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        v = aclnn.blend_square(self.betas[1], v, g)
+        v = aclnn.move_toward(v, g * g, (1 - self.betas[1]) * self.beta2_rounding)
         return aclnn.blend(self.betas[0], m, ops.depend(g, v)), v  # in turn, for fewer temporaries
+
+    def corrections(self, step: Tensor) -> tuple[Tensor, Tensor]:
+        second = self.correction(self.betas[1], step * self.beta2_rounding)
+        return self.correction(self.betas[0], step), second
 
     def correction(self, beta: Any, step: Tensor) -> Tensor:
         """1 − βᵗ. Taken plainly in float32, it would be off by 1e-5 for β = 0.999."""
@@ -45,7 +60,6 @@ class AdamRule(MomentRule):
     """
 
     stackable = True
-    fused = False  # whether on an Ascend MindSpore's fused AdamW does so
 
     def __init__(
         self,
@@ -62,7 +76,7 @@ class AdamRule(MomentRule):
         self.amsgrad = checks.flag("amsgrad", amsgrad)
         self.maximize = checks.flag("maximize", maximize)
         if amsgrad:
-            self.slots = (*self.slots, "adam_max_v")
+            self.slots = (*self.slots, Slot("adam_max_v", signed=False))
 
     def update(
         self, p: Tensor, g: Tensor, state: Tensors, lr: Tensor, wd: Tensor, step: Tensor
@@ -74,8 +88,9 @@ class AdamRule(MomentRule):
         m, v = self.moments(g, state[0], state[1])
         state = (m, v, ops.maximum(state[2], v)) if self.amsgrad else (m, v)
         # The corrections go into the scalars, which spares two passes over the moments.
-        root = ops.sqrt(self.correction(self.betas[1], step))
-        rate = lr * root / self.correction(self.betas[0], step)
+        first, second = self.corrections(step)
+        root = ops.sqrt(second)
+        rate = lr * root / first
         change = rate * (m / (ops.sqrt(state[-1]) + self.eps * root))
         p = ops.depend(p, change)
         return p - (change + lr * wd * p if self.decoupled else change), state
@@ -110,6 +125,7 @@ class Adam(Optimizer):
 
     _rule_type, _fused = AdamRule, False
 
+    @arguments.shows_keywords(Optimizer.__init__)
     def __init__(
         self,
         params: Any,
@@ -122,7 +138,7 @@ class Adam(Optimizer):
         bias_correction: bool = True,
         amsgrad: bool = False,
         maximize: bool = False,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         rule = self._rule_type(
             betas,
@@ -134,6 +150,8 @@ class Adam(Optimizer):
         )
         rule.fused = self._fused
         super().__init__(params, rule, learning_rate, weight_decay, **options)
-        self.exp_avg, self.exp_avg_sq = self.state_of("adam_m"), self.state_of("adam_v")
-        self.max_exp_avg_sq = self.state_of(rule.slots[-1])
         self.amsgrad, self.maximize = amsgrad, maximize
+
+    def _planned(self) -> None:
+        self.exp_avg, self.exp_avg_sq = self.state_of("adam_m"), self.state_of("adam_v")
+        self.max_exp_avg_sq = self.state_of(self.rule.slots[-1])

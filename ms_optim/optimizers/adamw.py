@@ -4,8 +4,11 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor
+from typing_extensions import Unpack
 
 from .. import checks
+from ..engine import arguments
+from ..engine.optimizer import Optimizer, Options
 from ..offload import Offload
 from .adam import Adam, AdamWRule
 
@@ -22,11 +25,12 @@ class AdamW(Adam):
         swap: The same as `offload=Offload("all")`.
 
     The other arguments are `Adam`'s. `beta1`, `beta2` and `eps` are Tensors that show the values
-    given; assigning to them changes nothing.
+    given; `param_groups` has the present ones.
     """
 
     _rule_type = AdamWRule
 
+    @arguments.shows_keywords(Optimizer.__init__)
     def __init__(
         self,
         params: Any,
@@ -39,18 +43,16 @@ class AdamW(Adam):
         maximize: bool = False,
         swap: bool = False,
         *,
-        offload: Offload | None = None,
-        **options: Any,
+        bias_correction: bool = True,
+        **options: Unpack[Options],
     ) -> None:
-        if "adam_w_mode" in options:
-            raise TypeError("AdamW always decouples its decay; 'adam_w_mode' is an option of Adam")
         if checks.flag("use_fused", use_fused):
             # Before Cell.__init__.
             self.__dict__.update(first_step=-1, _prefixes=FUSED_PREFIXES, _fused=True)
         if checks.flag("swap", swap):
-            if offload is not None and getattr(offload, "budget", None) != "all":
+            offload = options["offload"] = options.get("offload") or Offload("all")
+            if getattr(offload, "budget", None) != "all":
                 raise ValueError(f"swap=True means Offload('all'), but offload is {offload!r}")
-            offload = offload or Offload("all")
         super().__init__(
             params,
             learning_rate,
@@ -59,7 +61,7 @@ class AdamW(Adam):
             weight_decay,
             amsgrad=amsgrad,
             maximize=maximize,
-            offload=offload,
+            bias_correction=bias_correction,
             **options,
         )
         self.use_fused, self.swap = use_fused, swap

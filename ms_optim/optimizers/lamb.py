@@ -3,9 +3,11 @@
 from typing import Any
 
 from mindspore import Tensor, ops
+from typing_extensions import Unpack
 
 from .. import checks
-from ..engine.optimizer import Optimizer
+from ..engine import arguments
+from ..engine.optimizer import Optimizer, Options
 from ..engine.rule import Tensors
 from ..newton_schulz.iteration import divide, total
 from .adam import MomentRule
@@ -43,7 +45,7 @@ class LambRule(MomentRule):
         bounded = ops.minimum(ops.maximum(ratio, self.min_coeff), self.max_coeff)
         either_is_zero = ops.logical_or(ratio == 0, _norm(update) == 0)
         trust = ops.select(either_is_zero, ops.ones_like(ratio), bounded)
-        c1, c2 = self.correction(self.betas[0], step), self.correction(self.betas[1], step)
+        c1, c2 = self.corrections(step)
         return p - lr * ops.sqrt(c2) / c1 * trust * update, (m, v)
 
 
@@ -66,6 +68,7 @@ class Lamb(Optimizer):
     The other arguments, and `exp_avg` and `exp_avg_sq`, are `Adam`'s.
     """
 
+    @arguments.shows_keywords(Optimizer.__init__)
     def __init__(
         self,
         params: Any,
@@ -78,7 +81,7 @@ class Lamb(Optimizer):
         eps_inside_sqrt: bool = False,
         max_coeff: float = 10.0,
         min_coeff: float = 0.01,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         rule = LambRule(
             betas,
@@ -89,4 +92,6 @@ class Lamb(Optimizer):
             min_coeff=min_coeff,
         )
         super().__init__(params, rule, learning_rate, weight_decay, **options)
+
+    def _planned(self) -> None:
         self.exp_avg, self.exp_avg_sq = self.state_of("adam_m"), self.state_of("adam_v")

@@ -3,16 +3,18 @@
 from typing import Any
 
 from mindspore import Tensor, ops
+from typing_extensions import Unpack
 
 from .. import aclnn
 from ..engine import arguments
-from ..engine.optimizer import Optimizer
+from ..engine.optimizer import Optimizer, Options
 from ..engine.rule import Rule, Tensors
 
 
 class LionRule(Rule):
     """The sign of a blend of the gradient and its running mean."""
 
+    hyperparameters = ("betas",)
     slots = ("lion_m",)
     stackable = True
 
@@ -36,12 +38,13 @@ class Lion(Optimizer):
     The `options` are `Optimizer`'s.
     """
 
+    @arguments.shows_keywords(Optimizer.__init__)
     def __init__(
         self,
         params: Any,
         learning_rate: Any = 1e-4,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: Any = 0.0,
-        **options: Any,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(params, LionRule(betas), learning_rate, weight_decay, **options)

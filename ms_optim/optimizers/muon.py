@@ -7,11 +7,13 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
+from typing_extensions import Unpack
 
 from .. import aclnn, checks
 from ..engine import arguments
 from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
-from ..engine.rule import MatrixRule, Tensors, takes_scale_in_rate
+from ..engine.optimizer import MatrixOptions, Optimizer
+from ..engine.rule import MatrixRule, Slot, Tensors, takes_scale_in_rate
 from ..model.protocol import MuonModel
 from ..newton_schulz.function import NewtonSchulz, choose_iteration
 from ..newton_schulz.iteration import divide, total
@@ -28,7 +30,8 @@ class MuonRule(MatrixRule):
     exact classes of this file, so an edit here shows only with `backend="graph"`.
     """
 
-    slots = ("muon_m",)
+    hyperparameters: tuple[str, ...] = ("momentum",)
+    slots: tuple[str, ...] = ("muon_m",)
     stackable = True
 
     def direction(self, g: Tensor, state: Tensors, step: Tensor) -> tuple[Tensor, Tensors]:
@@ -91,7 +94,14 @@ class MuonRule(MatrixRule):
 
     @property
     def overrides_transform(self) -> bool:
-        return type(self).transform is not MuonRule.transform
+        stages = "transform", "transform_with_state"
+        return any(getattr(type(self), name) is not getattr(MuonRule, name) for name in stages)
+
+    @property
+    def graph_remark(self) -> str:
+        if self.backend != "native":
+            return ""
+        return "native iteration" + (" if called" if self.overrides_transform else "")
 
     @property
     def transform_dtype(self) -> Any:
@@ -102,7 +112,9 @@ class MuonRule(MatrixRule):
 class NorMuonRule(MuonRule):
     """NorMuon: divide each row by its running RMS, and restore the matrix's norm."""
 
-    row_slot = "neuron_v"
+    hyperparameters = ("momentum", "neuron_beta")
+    slots = ("muon_m", Slot("neuron_v", "matrix", lambda rows, _: (rows, 1), signed=False))
+    row_slot = "neuron_v"  # so that `transform_with_state` hands it to `normalize_rows`
     stackable = True
 
     def normalize_rows(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,6 +127,10 @@ class NorMuonRule(MuonRule):
     def __init__(self, *args: Any, neuron_beta: float = 0.95, **options: Any) -> None:
         super().__init__(*args, **options)
         self.neuron_beta = checks.fraction("neuron_beta", neuron_beta)
+
+    def check_hyperparameter(self, name: str, value: Any) -> Any:
+        check = checks.fraction if name == "neuron_beta" else super().check_hyperparameter
+        return check(name, value)
 
 
 class CautiousMuonRule(MuonRule):
@@ -146,7 +162,7 @@ class Muon(MatrixOptimizer):
 
     Args:
         params: A network, which is routed by what its layers are. Or Parameters, which are routed
-            by their names; or groups of them, which may also have the key `use_muon`.
+            by their names unless `network=` is given; or groups, which may also have `use_muon`.
         ns_steps: The number of Newton–Schulz steps. None is the coefficient set's own.
         qk_clip_threshold: The attention logit above which `model` clips a head. None for no clip.
         model: A `MuonModel`, which routes, splits, shards and clips.
@@ -173,6 +189,7 @@ class Muon(MatrixOptimizer):
         moments2: The same for its second.
     """
 
+    @arguments.shows_keywords(Optimizer.__init__)
     def __init__(
         self,
         params: Any,
@@ -196,7 +213,7 @@ class Muon(MatrixOptimizer):
         scaling: Scaling = "match_adamw",
         adamw_lr_scale: float = 1.0,
         rule: MuonRule | type[MuonRule] | None = None,
-        **options: Any,
+        **options: Unpack[MatrixOptions],
     ) -> None:
         muon = _variant(
             rule,
@@ -229,14 +246,18 @@ class Muon(MatrixOptimizer):
         )
         self.precision, self.piece_scale = muon.newton_schulz.precision, muon.piece_scale
         self.method, self.ns_steps = muon.newton_schulz.method, len(muon.newton_schulz.triples)
-        self.muon_m = self.state_of("muon_m") if "muon_m" in muon.slots else ()
+
+    def _planned(self) -> None:
+        super()._planned()
+        self.muon_m = self.state_of("muon_m") if "muon_m" in self.rule.slots else ()
         self.moments1, self.moments2 = self.state_of("adam_m"), self.state_of("adam_v")
         self.use_muon = tuple(entry.needs_matrices for entry in self.entries)
 
     @property
     def neuron_v(self) -> tuple[Parameter, ...]:
         """NorMuon's state, for each parameter that has it on this rank."""
-        return tuple(self._state.rows.values())
+        state = (slot.parameter for slot in self.state_slots())
+        return tuple(tensor for tensor in state if tensor.name.startswith("neuron_v."))
 
 
 def _variant(rule: Any, **options: Any) -> MuonRule:

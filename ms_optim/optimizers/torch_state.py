@@ -12,10 +12,11 @@ import numpy as np
 from mindspore import Tensor
 
 from .. import checks
+from ..engine import loading
 from ..engine.optimizer import Optimizer
 from ..engine.plan import Entry
 from ..engine.rule import Rule
-from ..tensors import cast, overwrite, widen
+from ..tensors import overwrite, widen
 from .adam import AdamRule
 from .muon import MuonRule
 
@@ -41,7 +42,7 @@ class _Saved:
 def load_torch_state(
     optimizer: Optimizer, state_dict: Mapping[str, Any], names: Sequence[str]
 ) -> None:
-    """Take over the moments and the step count of `torch.optim.AdamW`, `Adam` or `Muon`.
+    """Take over the moments and the step counts of `torch.optim.AdamW`, `Adam` or `Muon`.
 
     Weights, rates and other settings stay as they are. If the state does not fit, nothing changes.
     PyTorch's Muon comes with an AdamW for the other parameters; load each of the two.
@@ -56,7 +57,7 @@ def load_torch_state(
     for entry, saved in pairs:
         _check_state(entry, saved)
     targets = {slot: optimizer.state_of(slot) for entry, _ in pairs for slot in entry.rule.slots}
-    steps = _steps(pairs)
+    counts = _counts(pairs)
     # A warning may be an error, so it comes before any change.
     if differences := dict(item for pair in pairs[::-1] for item in _differences(optimizer, *pair)):
         said = "; ".join(differences.values())
@@ -64,11 +65,12 @@ def load_torch_state(
 
     optimizer.init_parameters_data()
     for entry, saved in pairs:
-        for slot in entry.rule.slots if entry.updated_here else ():
-            target = targets[slot][entry.index]
-            overwrite(target, cast(target.dtype, Tensor(_values(entry, saved, slot))))
-    if steps is not None:
-        overwrite(optimizer.global_step, Tensor([optimizer.first_step + steps], ms.int32))
+        slots = entry.rule.slots if entry.updated_here else ()
+        loading.load((targets[x][entry.index], Tensor(_values(entry, saved, x))) for x in slots)
+    if counts:
+        total = optimizer.first_step + max(counts.values())
+        overwrite(optimizer.global_step, Tensor([total], ms.int32))
+        optimizer.set_step_counts(counts)
 
 
 def _parameters(state_dict: Any) -> list[_Saved]:
@@ -127,7 +129,7 @@ def _paired(optimizer: Optimizer, found: list[_Saved], names: Any) -> list[tuple
 def _check_kind(entry: Entry, saved: _Saved) -> None:
     rule, group = entry.rule, saved.group
     theirs = "Adam" if saved.kind is AdamRule else "Muon"
-    if not isinstance(rule, saved.kind) or entry.row_slot or not set(rule.slots) <= set(_KEYS):
+    if not isinstance(rule, saved.kind) or entry.matrix_slots or not set(rule.slots) <= set(_KEYS):
         raise ValueError(f"{entry.name} has the rule {rule.name} here, and {theirs} in PyTorch")
     if not isinstance(rule, AdamRule):
         return
@@ -159,8 +161,8 @@ def _check_state(entry: Entry, saved: _Saved) -> None:
         checks.fraction("the state_dict's momentum", saved.group.get("momentum"))
 
 
-def _steps(pairs: Sequence[tuple[Entry, _Saved]]) -> int | None:
-    """Adam's count of updates. PyTorch's Muon keeps none."""
+def _counts(pairs: Sequence[tuple[Entry, _Saved]]) -> dict[str, int]:
+    """Adam's counts of updates. PyTorch's Muon keeps none."""
     counts = {}
     for entry, saved in pairs:
         if saved.kind is AdamRule:
@@ -168,23 +170,16 @@ def _steps(pairs: Sequence[tuple[Entry, _Saved]]) -> int | None:
             if not (count.is_integer() and 0 <= count < checks.INT32_MAX):
                 raise ValueError(f"{entry.name}: its step must be a count, but is {count:g}")
             counts[entry.name] = int(count)
-    most = max(counts.values(), default=None)
-    if behind := [name for name, count in counts.items() if count != most]:
-        warnings.warn(
-            f"{behind[0]} has had {counts[behind[0]]} updates in PyTorch, and others {most}; here "
-            "all share the larger count, so its bias correction differs",
-            stacklevel=3,
-        )
-    return most
+    return counts
 
 
 def _differences(optimizer: Optimizer, entry: Entry, saved: _Saved) -> Iterator[tuple[str, str]]:
     """The name of each setting that differs, and what to say of it."""
     keys = ("betas", "eps") if saved.kind is AdamRule else ("momentum", "nesterov")
     ours = {key: getattr(entry.rule, key) for key in keys}
-    decay = optimizer.weight_decay[entry.index] if optimizer.is_group else optimizer.weight_decay
-    if isinstance(decay, Tensor):  # and not a schedule
-        ours["weight_decay"] = float(f"{float(decay):.6g}") if entry.decays else 0.0
+    decay = optimizer.rates.of_parameters[entry.index].values().get("weight_decay")
+    if decay is not None:  # as it is for a schedule
+        ours["weight_decay"] = decay if entry.decays else 0.0
     if isinstance(rule := entry.rule, MuonRule):
         triples = rule.newton_schulz.triples
         ours |= {"ns_steps": len(triples), "ns_coefficients": triples[0]}

@@ -10,7 +10,7 @@ from mindspore import nn
 from .. import checks
 from ..configs import builders, optimizers
 from ..configs.reading import Section, read
-from ..engine.rates import rates_of
+from ..engine.hyperparameters.rates import rates_of
 from ..parallel.agreement import failing_together
 from ..schedules import WithWarmup
 from . import configured_hooks

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ..engine.rates import Rates
+from ..engine.hyperparameters.rates import Rates
 from .hook import Hook, overrides
 from .random_state import Generators, State
 

@@ -1,16 +1,16 @@
 """Keeping frozen layers and weights as they are."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mindspore import Parameter, Tensor, nn
 
 from ..engine.adapter import Adapter
-from ..model.routing import MAX_LOGITS
 from ..tensors import overwrite, widen
 from .precision import NORMS
 
-_MARK = "ms_optim_frozen"
+_MARK, _THAWED = "ms_optim_frozen", "ms_optim_thawed"
 
 
 def freeze(layer: nn.Cell, weights: bool = True) -> nn.Cell:
@@ -32,12 +32,12 @@ def freeze(layer: nn.Cell, weights: bool = True) -> nn.Cell:
 
 
 def unfreeze(layer: nn.Cell) -> nn.Cell:
-    """Undo `freeze`. Only the weights that the optimizer was built with will train."""
+    """Undo `freeze`. Weights that the optimizer was built without need `add_param_group`."""
     if not isinstance(layer, nn.Cell):
         raise TypeError(f"unfreeze takes an nn.Cell, but got {type(layer).__name__}")
     for _, cell in layer.cells_and_names():
         for param in vars(cell).pop(_MARK, ()):
-            param.requires_grad = True
+            param.requires_grad = vars(param)[_THAWED] = True
     return layer.set_train(True)
 
 
@@ -118,30 +118,39 @@ class FrozenWeights:
     """The optimizer's weights whose `requires_grad` is off. Momentum and decay would move them.
 
     Attributes:
-        mask: For each weight, whether it was frozen at the latest `changed()`.
+        indices: Those that were frozen at the latest `changed()`.
     """
 
-    def __init__(self, optimizer: Adapter) -> None:
+    def __init__(self, network: nn.Cell, optimizer: Adapter) -> None:
         self._optimizer = optimizer
         self._trainable = [True] * len(optimizer.weights)
-        self.mask = (False,) * len(optimizer.weights)
-        self.any = False
+        self.indices: frozenset[int] = frozenset()
+        held = set(map(id, optimizer.weights))
+        others = (param for param in network.get_parameters() if id(param) not in held)
+        # Others that train from the start are taken to have another optimizer.
+        self._left_out = [p for p in others if not p.requires_grad or _THAWED in vars(p)]
 
     def changed(self) -> bool:
-        weights = self._optimizer.weights
-        trainable = [weight.requires_grad for weight in weights]
+        if thawed := [param.name for param in self._left_out if param.requires_grad]:
+            self._left_out = [param for param in self._left_out if not param.requires_grad]
+            warnings.warn(
+                f"{thawed[0]} is no longer frozen, but will not train, since the optimizer was "
+                "built without it; call optimizer.add_param_group and build a new TrainStep, or "
+                "build the optimizer before you freeze",
+                stacklevel=2,
+            )
+        trainable = [weight.requires_grad for weight in self._optimizer.weights]
         if trainable == self._trainable:
             return False
-        self._trainable, before = trainable, self.mask
-        self.mask = tuple(not on and MAX_LOGITS not in w.name for w, on in zip(weights, trainable))
-        self.any = any(self.mask)
-        return self.mask != before
+        self._trainable, before = trainable, self.indices
+        off = frozenset(index for index, on in enumerate(trainable) if not on)
+        self.indices = off - self._optimizer.statistics
+        return self.indices != before
 
     def copies(self) -> list[tuple[Parameter, Tensor]]:
-        """The frozen weights and their masters, each with its present values for `put_back`."""
-        pairs = zip(self._optimizer.weights, self._optimizer.masters, self.mask)
-        params = {id(p): p for weight, master, frozen in pairs if frozen for p in (weight, master)}
-        return [(p, Tensor(widen(p.init_data()).asnumpy().copy())) for p in params.values()]
+        """A stock optimizer updates them all the same: each with its values, for `put_back`."""
+        frozen = [self._optimizer.weights[n] for n in self.indices if self._optimizer.is_stock]
+        return [(p, Tensor(widen(p.init_data()).asnumpy().copy())) for p in frozen]
 
 
 def put_back(copies: list[tuple[Parameter, Tensor]]) -> None:

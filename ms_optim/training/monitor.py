@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from mindspore import Parameter
 
-from ..engine.rates import Rates
+from ..engine.hyperparameters.rates import Rates
 from ..parallel import rank
 from .loss_scale import Scaler
 from .update import Update

@@ -7,7 +7,7 @@ from mindspore import Parameter, Tensor, nn
 
 from .. import aclnn
 from ..engine.adapter import Adapter
-from ..engine.sources import Source
+from ..engine.hyperparameters.table import Source
 
 
 class Rate(nn.Cell):

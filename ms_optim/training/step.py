@@ -17,7 +17,7 @@ from ..checkpoint import model_state
 from ..checkpoint.saving import Counts, Saver
 from ..checkpoint.state import StepTensors
 from ..engine.adapter import adapt
-from ..engine.rates import Rates
+from ..engine.hyperparameters.rates import Rates
 from ..files import PathLike
 from ..parallel import shapes_are_global, world_size
 from ..parallel.agreement import failing_together, in_collectives, meet, together
@@ -125,7 +125,7 @@ class TrainStep:
             loss_scale = "dynamic" if self.amp == "float16" else 1
         self._scaler, self._half = Scaler(loss_scale), half_precision(network, self.amp)
         self._inputs, self._buffers = Inputs(network), Buffers(network)
-        self._modes, self._frozen = LayerModes(network), FrozenWeights(adapter)
+        self._modes, self._frozen = LayerModes(network), FrozenWeights(network, adapter)
         micro_batches = self.accumulation_steps if weight_key is None else None
         self._accumulator = Accumulator(adapter.weights, sums=micro_batches != 1)
         self._rate = Rate(adapter, schedule, self._by_epoch)
@@ -244,6 +244,7 @@ class TrainStep:
         with failing_together():
             exclude = checks.flag("exclude_frozen_parameters", exclude_frozen_parameters)
             self._require_own_weights("save")
+            self._notice_frozen_weights()
             self._adapter.check()
             meet("a save")
             self._align_replicas()
@@ -268,6 +269,7 @@ class TrainStep:
         """
         with failing_together():
             self._require_own_weights("load")
+            self._notice_frozen_weights()
             whole = checks.flag("load_optimizer_states", load_optimizer_states)
         meet("a load")
         total = self._accumulator
@@ -346,7 +348,7 @@ class TrainStep:
             batch = self._begin(args, named)
             # Without a compile, only a stop between the halves lets ranks hear of a bad batch.
             eager = in_pynative() and (world_size() > 1 or self._update.compiles)
-            if self._accumulator.active or self._frozen.any or eager or self.swap_manager:
+            if self._accumulator.active or self._frozen.indices or eager or self.swap_manager:
                 # Apart, the network is compiled once rather than with and without the update.
                 outputs = self._first_half(batch)
                 self._second_half()
@@ -450,8 +452,10 @@ class TrainStep:
         self.monitor.after_update(self.global_steps, updated)
 
     def _notice_frozen_weights(self) -> None:
-        if self._frozen.changed():
-            self._update.frozen = self._frozen.mask if self._frozen.any else ()
+        changed, frozen = self._frozen.changed(), self._frozen.indices
+        if self._adapter.prepare(frozen) or changed:
+            places = range(len(self._adapter.weights)) if frozen else ()
+            self._update.frozen = tuple(index in frozen for index in places)
             self._graphs.drop(graphs.Whole, graphs.Apply)
 
     def _align_replicas(self) -> None:

@@ -28,8 +28,8 @@ class Update(nn.Cell):
 
     Attributes:
         compiles: Whether it is to be compiled in PyNative too.
-        frozen: For each weight, whether its gradient is taken as 0; or empty, if none is. A change
-            needs a new graph.
+        frozen: For each weight, whether its gradient counts as 0 in the norm; or empty, if none
+            does. A change needs a new graph.
         grad_norms: Each gradient's 2-norm in the latest update, unscaled and before clipping.
     """
 

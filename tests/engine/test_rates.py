@@ -19,6 +19,7 @@ from ms_optim import (
     WarmupLR,
     build_trainer,
 )
+from ms_optim.checkpoint import legacy
 from tests.training.nets import Linear, grads
 
 ONES = grads(1, 1)
@@ -294,7 +295,7 @@ def test_format_1_gives_its_rate_unless_the_user_is_known_to_have_changed_theirs
     if set_since:
         optimizer.rates["default"] = set_since
     with pytest.warns(UserWarning, match=f"old format.*goes on at {expected} "):
-        optimizer.rates.restore(None, saved, position)
+        legacy.go_on_at(optimizer.rates, saved, position)
     assert optimizer.rates["default"] == pytest.approx(expected)
 
 
@@ -316,7 +317,7 @@ def test_format_1_tells_which_rate_a_separate_schedule_stood_for(
     built = grouped(AdamW, {"lr": 0.02}, {}, learning_rate=0.01)
     step = TrainStep(*built, schedule=schedule(), schedule_by="epoch")
     names = "learning_rate_group_0", "learning_rate"
-    step.rates.restore(None, dict(zip(names, np.float32(saved).tolist())), position)
+    legacy.go_on_at(step.rates, dict(zip(names, np.float32(saved).tolist())), position)
     step.set_epoch(5)
     assert step_moves(step) == expected
     assert any("old format" in str(warning.message) for warning in recwarn) == loud

@@ -21,6 +21,10 @@ HARMLESS = {
     "ms_optim:MixedPrecisionHook has another default for loss_scale",
     # It is among the **keys now, as a test below shows.
     "ms_optim.integrations.mindformers:Muon lacks swap",
+    # It was always refused, and only seemed to be among the **options.
+    "ms_optim:AdamW lacks adam_w_mode",
+    "ms_optim.integrations.mindformers:AdamW lacks adam_w_mode",
+    "ms_optim.integrations.mindformers:FusedAdamW lacks adam_w_mode",
     # None is each of these as before, unless the new --lora is given.
     "command finetune-lm --optimizer 'muon' has another default",
     "command finetune-lm --learning_rate 0.0002 has another default",

@@ -3,8 +3,7 @@
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from ...engine.hyperparameters import replaced
-from ...engine.rule import Rule
+from ...engine.rule import Rule, replaced
 from ...native.plan import has_kernel
 from ...newton_schulz.function import NewtonSchulz
 from ...newton_schulz.iteration import total

@@ -36,7 +36,7 @@ class Muon(MasterReloading, optimizers.Muon):
 
     def __init__(self, params: Any, *args: Any, **keys: Any) -> None:
         signature = inspect.signature(optimizers.Muon)
-        known = [*signature.parameters, *inspect.signature(optimizers.Optimizer).parameters]
+        known = list(signature.parameters)
         own = yaml_keys.arguments({key: keys.pop(key) for key in _OWN_KEYS if key in keys})
         from_arguments = "beta1" in keys  # as MindFormers' TrainingArguments adds it
         for key in [key for key in keys if key not in known]:
@@ -46,7 +46,6 @@ class Muon(MasterReloading, optimizers.Muon):
                 message = "is ignored, as in MindFormers: Muon has no such option"
                 warnings.warn(f"optimizer.{key} {message}{hint}", stacklevel=2)
         given = signature.bind(params, *args, **yaml_keys.arguments(keys)).arguments
-        given |= given.pop("options", {})
         options = {**_DEFAULTS, **given, "model": _described(given.get("model"), own)}
         if given.get("method") == "rational":  # which cannot round as MindFormers does
             options["precision"] = given.get("precision")
@@ -81,8 +80,10 @@ class AdamW(MasterReloading, optimizers.AdamW):
 
     def __init__(self, params: Any, *args: Any, **keys: Any) -> None:
         keys = yaml_keys.arguments(keys)
-        given = inspect.signature(optimizers.AdamW).bind(params, *args, **keys).arguments
-        given |= given.pop("options", {})
+        given = inspect.signature(optimizers.AdamW).bind(params, *args).arguments
+        if twice := sorted(given.keys() & keys.keys()):
+            raise TypeError(f"AdamW got multiple values for argument {twice[0]!r}")
+        given |= keys
         betas = arguments.betas("betas", given.get("betas", (0.9, 0.999)))
         # MindFormers takes 1 − β from a float32 β, which moves 1 − 0.999 by 1.3e-5.
         super().__init__(**{**given, "betas": tuple(float(np.float32(beta)) for beta in betas)})

@@ -2,9 +2,10 @@
 
 import sys
 import warnings
-from typing import Any
 
 from ...engine.optimizer import Optimizer
+from ...engine.rule import slots_of
+from ...engine.state import is_mirrored
 from ...parallel import world_size
 from .config import MODEL, get
 
@@ -20,7 +21,18 @@ def check_state_follows(optimizer: Optimizer) -> None:
     job = context.Context().config
     state = [slot.parameter for slot in optimizer.state_slots()]
     if not job.get("use_legacy_format", True) or job.get("checkpoint"):
-        _check_resumable(state, {weight.name: weight.shape for weight in optimizer.parameters})
+        _check_resumable(optimizer)
+    elif owned := [
+        f"{slot}.{e.name}"
+        for e in optimizer.entries
+        for slot in e.matrix_slots
+        if not is_mirrored(e, slot)
+    ]:
+        warnings.warn(
+            f"state such as {owned[0]} is on one rank alone, so it resumes only from that rank's "
+            "own file: with the same parallel layout, and without remove_redundancy",
+            stacklevel=3,
+        )
     if get(job, f"{MODEL}.enable_expert_relocation"):
         of_experts = {s.name.partition(".")[0] for s in state if "mlp.experts.weight" in s.name}
         if behind := sorted(of_experts.difference(_RELOCATED)):
@@ -32,12 +44,16 @@ def check_state_follows(optimizer: Optimizer) -> None:
             )
 
 
-def _check_resumable(state: list[Any], shapes: dict[str, tuple[int, ...]]) -> None:
+def _check_resumable(optimizer: Optimizer) -> None:
     """The new format loads what has a shard strategy, and state has one as a parameter's clone."""
-    for own in state:
-        if own.shape != shapes[own.name.partition(".")[2]]:
+    for entry, weight in zip(optimizer.entries, optimizer.parameters):
+        shapes = entry.rule.state_shapes(weight.shape) if entry.rule else ()
+        others = [
+            slot for slot, x in zip(slots_of(entry.rule, "entry"), shapes) if x != weight.shape
+        ]
+        for slot in (*others, *entry.matrix_slots):
             raise ValueError(
-                f"{own.name} would not be resumed: MindFormers' new checkpoint format loads only "
-                "state of its parameter's shape. Set use_legacy_format: True and no checkpoint "
-                "section, or do without neuron_beta"
+                f"{slot}.{entry.name} would not be resumed: MindFormers' new checkpoint format "
+                "loads only state of its parameter's shape. Set use_legacy_format: True and no "
+                "checkpoint section, or do without neuron_beta"
             )

@@ -8,10 +8,10 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor
 
-from ...engine.narrowing import warn_if_narrowed
+from ...engine import loading
 from ...engine.optimizer import Optimizer
 from ...optimizers.adamw import FUSED_PREFIXES
-from ...tensors import cast, overwrite, widen
+from ...tensors import overwrite, widen
 
 _OTHER_PREFIX = {
     **FUSED_PREFIXES,
@@ -47,16 +47,12 @@ def load_state(optimizer: Optimizer, state: Any) -> None:
         if name is None:
             what = "NorMuon's state " if prefix == "neuron_v" else ""
             raise ValueError(f"the saved state lacks {what}{target.name}")
-        if tuple(state[name].shape) != tuple(target.shape):
-            raise ValueError(f"{name}: the saved shape {state[name].shape} is not {target.shape}")
-        warn_if_narrowed(target, state[name].dtype)
         fused |= name.startswith("exp_avg")
         found.append((target, state[name]))
     if "global_step" not in state or state["global_step"].size != 1:
         raise ValueError("the saved state lacks global_step, as one number")
     updates = int(state["global_step"].asnumpy().item()) + fused
-    for target, saved in found:
-        overwrite(target, cast(target.dtype, Tensor(widen(saved).asnumpy().copy())))
+    loading.load(found)
     overwrite(optimizer.global_step, Tensor([updates + optimizer.first_step], ms.int32))
     optimizer.state_was_replaced()
 

@@ -6,7 +6,7 @@ from typing import Any
 from mindspore import nn
 
 from ... import checks
-from ...engine.rates import rates_of
+from ...engine.hyperparameters.rates import rates_of
 from .evaluation import MetricHook
 
 

@@ -1,19 +1,21 @@
-"""Each group's rate: what it is, and how to change it."""
+"""The table's rows, and the view of their rates. A stock optimizer has these too."""
 
 import math
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from mindspore import Parameter, nn
 
-from .. import checks
-from . import format1_rates, saved_rates
-from .arguments import DEFAULT, Group
-from .rate_group import Following, RateGroup, lead_group
-from .rate_table import RateTable
-from .reference_rate import reference_rate
-from .sources import Source, UpdateIndex, peak_of
+from ... import checks
+from .. import arguments
+from . import saved
+from .groups import Following, Group, GroupRule
+from .table import Source, Table, peak_of
+
+# A peak within this factor of a group's rate may well have been meant for that group.
+_NEAR = 3.0
 
 
 class Rates(Mapping[str, float]):
@@ -30,19 +32,26 @@ class Rates(Mapping[str, float]):
         groups: Each parameter's group. None for a stock optimizer.
         shares: Each parameter's share of its group's rate: Muon's `adamw_lr_scale`, or 1.
         default: The optimizer's `learning_rate`, if that was a number.
+        decays: Each group's, by name.
+        rules: Each parameter's.
+        index: The `Table`'s `first_step` and `lag`.
 
     Attributes:
         table: The Cell that evaluates the rates.
+        groups: The rows, by name.
+        of_parameters: Each parameter's row.
         places: For each parameter, the place of its rate in the table.
     """
 
     def __init__(
         self,
         optimizer: nn.Optimizer,
-        index: UpdateIndex,
-        groups: Sequence[Group] | None,
+        groups: Sequence[arguments.Group] | None,
         shares: Sequence[float],
         default: float | None,
+        decays: Mapping[str, Source],
+        rules: Sequence[GroupRule | None],
+        *index: int,
     ) -> None:
         self._stock, self._default = groups is None, default
         sources = _sources(optimizer)
@@ -52,19 +61,17 @@ class Rates(Mapping[str, float]):
         keys = [(group.name, share) for group, share in zip(groups, shares)]
         parts, distinct = _numbered(keys), _numbered(sources)
         self.places = tuple(parts[key] for key in keys)
-        self.table = RateTable(
-            index,
-            list(distinct),
-            places=[distinct[source_of[name]] for name, _ in parts],
-            factors=[scale_of[name] * share for name, share in parts],
-        )
+        places = [distinct[source_of[name]] for name, _ in parts]
+        factors = [scale_of[name] * share for name, share in parts]
+        self.table = Table(optimizer.global_step, list(distinct), places, factors, *index)
 
         members: dict[str, list[tuple[Parameter, int]]] = {name: [] for name in source_of}
         for group, param, place in zip(groups, optimizer.parameters, self.places):
             members[group.name].append((param, place))
+        pairs = dict.fromkeys((group.name, own) for group, own in zip(groups, rules) if own)
         users = Counter(source_of.values())
-        self._groups = {
-            name: RateGroup(
+        self.groups = {
+            name: Group(
                 name,
                 self.table,
                 source_of[name],
@@ -72,10 +79,12 @@ class Rates(Mapping[str, float]):
                 members[name],
                 shares={place: share for (own, share), place in parts.items() if own == name},
                 shares_source=users[source_of[name]] > 1,
+                decay=decays.get(name),
+                rules=[own for group, own in pairs if group == name],
             )
             for name, scale in scale_of.items()
         }
-        self._owners = tuple(self._groups[group.name] for group in groups)
+        self.of_parameters = tuple(self.groups[group.name] for group in groups)
 
     def __getitem__(self, name: str) -> float:
         group = self._group(name)
@@ -96,10 +105,10 @@ class Rates(Mapping[str, float]):
             )
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._groups)
+        return iter(self.groups)
 
     def __len__(self) -> int:
-        return len(self._groups)
+        return len(self.groups)
 
     def __repr__(self) -> str:
         return f"Rates({', '.join(f'{name}={rate:g}' for name, rate in self.items())})"
@@ -107,7 +116,7 @@ class Rates(Mapping[str, float]):
     def scale(self, factor: float, name: str | None = None, minimum: float = 0.0) -> None:
         """Multiply all rates, or one group's, from now on, but lower none below `minimum`."""
         factor, minimum = checks.number("factor", factor), checks.number("minimum", minimum)
-        groups = list(self._groups.values()) if name is None else [self._group(name)]
+        groups = list(self.groups.values()) if name is None else [self._group(name)]
         for group in groups:
             self._check_changeable(group)
         for group in groups:
@@ -128,7 +137,7 @@ class Rates(Mapping[str, float]):
         """
         return {
             group.name + ("" if share == 1 else ".adamw"): float(self.table.used[place].asnumpy())
-            for group in self._groups.values()
+            for group in self.groups.values()
             for place, share in group.shares.items()
         }
 
@@ -139,19 +148,19 @@ class Rates(Mapping[str, float]):
 
     def reference(self, schedule: nn.Cell | None = None) -> float:
         """The constant rate that a separate schedule stands for, or should be built from."""
-        if any(group.source.scheduled for group in self._groups.values()):
+        if any(group.source.scheduled for group in self.groups.values()):
             raise ValueError(
                 "the optimizer already has a rate schedule; build it with a constant "
                 "learning_rate, or give no second schedule"
             )
-        rates = {name: group.constant for name, group in self._groups.items()}
+        rates = {name: group.constant for name, group in self.groups.items()}
         # The optimizer's own rate may have been set since it was built.
-        inheriting = (g for g in self._groups.values() if _same(g.built_with, self._default))
+        inheriting = (g for g in self.groups.values() if _same(g.built_with, self._default))
         default = next((rates[group.name] for group in inheriting), self._default)
         if schedule is None:  # any of the rates will do, since the others keep their ratio to it
             return next((r for r in rates.values() if r and _same(r, default)), max(rates.values()))
-        lead = lead_group(self._groups.values()).name
-        return reference_rate(rates, default, lead, lambda: peak_of(schedule))
+        lead = lead_group(self.groups.values()).name
+        return _reference_rate(rates, default, lead, lambda: peak_of(schedule))
 
     def follow(self, schedule: nn.Cell | None, position: Parameter) -> list[float]:
         """Put the constants under a separate schedule, or free them from the one before.
@@ -159,7 +168,7 @@ class Rates(Mapping[str, float]):
         Returns the ratio to the schedule of each of the table's sources.
         """
         reference = None if schedule is None else self.reference(schedule)
-        for group in self._groups.values():
+        for group in self.groups.values():
             if group.following:
                 group.set_constant(group.constant)
                 group.following = None
@@ -169,46 +178,30 @@ class Rates(Mapping[str, float]):
         if reference is None:
             return []
         ratios, source = {}, Source(schedule)
-        for group in self._groups.values():
+        for group in self.groups.values():
             ratio = 1.0 if group.constant == reference else group.constant / reference
             group.following = Following(source, position, ratio, group.constant)
             ratios[group.source] = ratio
         return [ratios[source] for source in self.table.sources]
 
-    def schedules(self) -> list[nn.Cell | None]:
-        """For each parameter, the optimizer's own schedule, if it has one."""
-        return [group.source.value if group.source.scheduled else None for group in self._owners]
-
-    def describe(self, index: int) -> str:
-        """A parameter's rate, for a summary."""
-        return self._owners[index].describe(self.places[index])
-
     def saved(self) -> dict[str, Any]:
         """For a checkpoint, as JSON: how each group was set up, and what the run made of that."""
-        return saved_rates.record(self._groups.values())
+        return saved.record(self.groups.values())
 
-    def restore(
-        self, saved: Mapping[str, Any] | None, format1: Mapping[str, float], position: int = 0
-    ) -> None:
-        """Take back what the run had changed, for each group whose settings are still the same.
+    def restore(self, record: Mapping[str, Any], always: bool = False) -> None:
+        """Take back what a run had changed. Groups are matched by their parameters' names.
 
         Args:
-            saved: From `saved()`. Groups are matched by their parameters' names.
-            format1: The constants by their Parameters' names, from a checkpoint without `saved`.
-            position: Where that checkpoint's run read its separate schedule.
+            always: Also where the user has since changed the settings, or the values themselves.
         """
-        groups, has_run = self._groups.values(), any(self.used.values())
-        if saved is None:
-            format1_rates.restore(groups, format1, position, has_run)
-        else:
-            saved_rates.restore(groups, saved, has_run)
+        saved.restore(self.groups.values(), record, any(self.used.values()), always)
 
-    def _group(self, name: str) -> RateGroup:
-        if name not in self._groups:
-            raise KeyError(f"no group is named {name!r}; there are {list(self._groups)}")
-        return self._groups[name]
+    def _group(self, name: str) -> Group:
+        if name not in self.groups:
+            raise KeyError(f"no group is named {name!r}; there are {list(self.groups)}")
+        return self.groups[name]
 
-    def _check_changeable(self, group: RateGroup) -> None:
+    def _check_changeable(self, group: Group) -> None:
         if self._stock and group.source.scheduled:
             raise ValueError(
                 f"the rate of {group.name!r} cannot be changed: a stock optimizer reads its own "
@@ -226,13 +219,9 @@ def rates_of(optimizer: nn.Optimizer) -> Rates:
         for source in _sources(optimizer):
             if not source.scheduled and source.value.name.endswith("learning_rate"):
                 default = source.at(None)
-        own["ms_optim_rates"] = Rates(
-            optimizer,
-            UpdateIndex(optimizer.global_step),
-            None,
-            [1.0] * len(optimizer.parameters),
-            float(default) if isinstance(default, int | float) else None,
-        )
+        default = float(default) if isinstance(default, int | float) else None
+        shares = [1.0] * len(optimizer.parameters)
+        own["ms_optim_rates"] = Rates(optimizer, None, shares, default, {}, ())
     return own["ms_optim_rates"]
 
 
@@ -250,19 +239,19 @@ def _sources(optimizer: nn.Optimizer) -> list[Source]:
     return [sources[id(value)] for value in given]
 
 
-def _stock(sources: Sequence[Source]) -> list[Group]:
+def _stock(sources: Sequence[Source]) -> list[arguments.Group]:
     """A stock optimizer does not keep its groups, so each of its sources counts as one."""
     distinct = _numbered(sources)
     names = {}
     for source, number in distinct.items():
         if len(distinct) == 1:
-            names[source] = DEFAULT
+            names[source] = arguments.DEFAULT
         elif source.scheduled:
             names[source] = f"schedule{number}"
         else:
             _, numbered, place = source.value.name.rpartition("_group_")
-            names[source] = f"group{place}" if numbered else DEFAULT
-    return [Group(names[source]) for source in sources]
+            names[source] = f"group{place}" if numbered else arguments.DEFAULT
+    return [arguments.Group(names[source]) for source in sources]
 
 
 def _numbered(values: Sequence[Any]) -> dict[Any, int]:
@@ -270,4 +259,71 @@ def _numbered(values: Sequence[Any]) -> dict[Any, int]:
 
 
 def _same(first: float | None, second: float | None) -> bool:
+    """Whether two rates are equal but for having been through float32."""
     return first is not None and second is not None and math.isclose(first, second, rel_tol=1e-6)
+
+
+def lead_group(groups: Collection[Group]) -> Group:
+    """Of groups with constant rates, the first without an `lr` of its own, or else the first.
+
+    It is the one that a separate schedule stood for in every run that wrote format 1.
+    """
+    inheriting = (group for group in groups if "_group_" not in group.source.value.name)
+    return next(inheriting, next(iter(groups)))
+
+
+def _reference_rate(
+    rates: Mapping[str, float], default: float | None, lead: str, peak: Callable[[], float | None]
+) -> float:
+    """The constant rate that a separate schedule stands for; the others keep their ratio to it.
+
+    The choice looks at values alone, so the order of the groups cannot matter, unless the values do
+    not tell. Then it is a guess, with a warning.
+
+    Args:
+        rates: Each group's constant rate, by its name.
+        default: The optimizer's own `learning_rate`, if it is known.
+        lead: The group to choose where the values do not tell.
+        peak: Gives the schedule's top rate, if that is known.
+    """
+    values = sorted(set(rates.values()))
+    if len(values) == 1:
+        return values[0]
+    top = peak()
+    inherited = _find(default, values)
+    reference = _find(top, values if default is None else [*values, default])
+    if reference is None and inherited is not None:
+        rivals = [value for value in values if value > inherited and _is_near(top, value)]
+        if not rivals or _is_near(top, inherited):
+            reference = inherited
+    is_guess = reference is None
+    if reference is None:
+        reference = rates[lead]
+    if reference == 0:
+        raise ValueError(
+            f"the rates {listing(rates)} keep their ratio to the optimizer's, so it cannot be 0"
+        )
+    if is_guess:
+        scale = (1.0 if top is None else top) / reference
+        resulting = listing({name: rate * scale for name, rate in rates.items()})
+        warnings.warn(
+            f"it is unclear which of the rates {listing(rates)} the schedule stands for; it is "
+            f"taken for that of {lead!r}, so the rates "
+            + (f"are {resulting} times its own" if top is None else f"peak at {resulting}")
+            + "; to choose, make its peak one of them, or give the groups an lr_scale in place "
+            "of an lr",
+            stacklevel=2,
+        )
+    return reference
+
+
+def listing(rates: Mapping[str, float]) -> str:
+    return ", ".join(f"{rate:g} ({name})" for name, rate in rates.items())
+
+
+def _find(wanted: float | None, values: list[float]) -> float | None:
+    return next((value for value in values if _same(value, wanted)), None)
+
+
+def _is_near(peak: float | None, rate: float) -> bool:
+    return peak is not None and rate / _NEAR <= peak <= rate * _NEAR

@@ -1,6 +1,7 @@
-"""Carrying rules out in stock operators, on some of the parameters."""
+"""The graph back end: rules in stock operators, on one bucket of parameters at a time."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import mindspore as ms
@@ -8,37 +9,37 @@ import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from .. import aclnn
-from ..parallel import on_cpu
+from ..native.plan import has_kernel
+from ..parallel import on_cpu, shapes_are_global
 from ..tensors import cast, store, widen
 from ..tuples import each, pick
-from . import fused
 from .plan import Entry
 from .rule import Tensors
-from .settings import Settings
-from .stacking import find_stacks
 from .state import State
+
+_FUSED_ADAMW = ops.auto_generate.AdamW()
+_MOST_STACKED = 1 << 16  # above this many elements, the copies cost more than the launches
+_FEWEST_IN_A_STACK = 4
 
 
 @ms.jit_class
-class Subset:
+class Bucket:
     """Updates these entries: small ones that are alike in stacks, and the others one by one.
 
-    `values` is the result of the settings, with a zero after it for what gets no decay. `factor`
+    `values` is the result of the table, with a zero after it for what gets no decay. `factor`
     multiplies the gradients, unless it is None. Nothing starts before `after` exists: an Ascend
     runs a graph breadth first, and would otherwise hold all parameters' temporaries at once.
     """
 
-    def __init__(self, entries: Sequence[Entry], state: State, settings: Settings) -> None:
+    def __init__(self, entries: Sequence[Entry], state: State) -> None:
         self.indices = tuple(entry.index for entry in entries)
-        keys = [None if fused.is_fused(e, state) else _places(e, settings) for e in entries]
-        stacks = find_stacks(entries, keys)
+        stacks = _find_stacks(entries)
         stacked = [n for stack in stacks for n in stack]
         alone = sorted(set(range(len(entries))) - set(stacked))
         self.positions = tuple(tuple(own) for own in (alone, *stacks) if own)
         kinds = [_Separate] * bool(alone) + [_Stack] * len(stacks)
         self.parts = tuple(
-            kind([entries[n] for n in own], state, settings)
-            for kind, own in zip(kinds, self.positions)
+            kind([entries[n] for n in own], state) for kind, own in zip(kinds, self.positions)
         )
         self.order = tuple(np.argsort(alone + stacked).tolist())
 
@@ -50,82 +51,113 @@ class Subset:
         return done
 
     def directions(self, grads: Tensors, step: Tensor, factor: Any, after: Any) -> Tensors:
-        """The first stage of matrix rules. It advances their state."""
+        """The first stage of matrix rules. It advances their state per entry."""
         found: Tensors = ()
         for part, own in zip(self.parts, self.positions):
             found = found + part.directions(pick(grads, own), step, factor, after)
         return pick(found, self.order)
 
-    def apply(self, updates: Tensors, scales: Any, values: Tensors, after: Any) -> Tensors:
+    def apply(self, updates: Tensors, scales: Any, values: Tensors, step: Any, after: Any) -> Any:
         """Their last stage."""
         done: Tensors = ()
         for part, own in zip(self.parts, self.positions):
-            done = done + part.apply(pick(updates, own), pick(scales, own), values, after)
+            done = done + part.apply(pick(updates, own), pick(scales, own), values, step, after)
         return done
 
 
-def _places(entry: Entry, settings: Settings) -> tuple[int, int]:
-    """Where its rate and its decay are among the values."""
-    decay = settings.decays[entry.index] if entry.decays else settings.count
-    return settings.rates[entry.index], decay
+def is_fused(entry: Entry, state: State) -> bool:
+    """Whether MindSpore's AdamW is asked for, does what the rule does, and has float32 state."""
+    tensors = state.masters[entry.index], *state.moments[entry.index]
+    return (
+        entry.rule.fused
+        and aclnn.on_ascend()
+        and has_kernel(entry.rule)
+        and entry.rule.bias_correction
+        and all(tensor.dtype == ms.float32 for tensor in tensors)
+    )
+
+
+def _find_stacks(entries: Sequence[Entry]) -> list[list[int]]:
+    """The positions of small parameters that go through their rule as one tensor.
+
+    An operator on a LoRA matrix takes less time than its launch, so an update of many costs what
+    their number does. Stacked, each costs only its assignments.
+    """
+    # An Ascend's peak would grow by the joined copies, and auto-parallel would gather the shards.
+    if aclnn.on_ascend() or shapes_are_global():
+        return []
+    alike: dict[Hashable, list[int]] = {}
+    for position, entry in enumerate(entries):
+        shape, scales = entry.layout.local_shape, tuple(piece.scale for piece in entry.pieces)
+        small = len(shape) > 0 and 0 < math.prod(shape) <= _MOST_STACKED
+        if small and vars(type(entry.rule)).get("stackable"):
+            key = id(entry.rule), shape, scales, entry.rate_place, entry.decay_place, entry.missed
+            alike.setdefault(key, []).append(position)
+    return [positions for positions in alike.values() if len(positions) >= _FEWEST_IN_A_STACK]
 
 
 @ms.jit_class
 class _Separate:
-    """A `Subset` whose rules see one parameter at a time."""
+    """Parameters whose rules see one at a time."""
 
-    def __init__(self, entries: Sequence[Entry], state: State, settings: Settings) -> None:
+    def __init__(self, entries: Sequence[Entry], state: State) -> None:
         self.on_cpu, self.rules = on_cpu(), tuple(entry.rule for entry in entries)
         self.labels = tuple(f"{entry.name}: the rule {entry.rule_name}" for entry in entries)
         self.weights = tuple(state.weights[entry.index] for entry in entries)
         self.masters = tuple(state.masters[entry.index] for entry in entries)
         self.mastered = tuple(a is not b for a, b in zip(self.weights, self.masters))
         self.states = tuple(state.moments[entry.index] for entry in entries)
-        self.fused = tuple(fused.is_fused(entry, state) for entry in entries)
-        self.rates, self.decays = zip(*(_places(entry, settings) for entry in entries))
+        self.fused = tuple(is_fused(entry, state) for entry in entries)
+        self.rates = tuple(entry.rate_place for entry in entries)
+        self.decays = tuple(
+            -1 if entry.decay_place is None else entry.decay_place for entry in entries
+        )
+        self.missed = tuple(entry.missed for entry in entries)
 
     def update(self, grads: Tensors, values: Tensors, step: Any, factor: Any, after: Any) -> Any:
-        settings = pick(values, self.rates), pick(values, self.decays)
+        numbers = pick(values, self.rates), pick(values, self.decays), self.steps(step)
         targets = self.fused, self.mastered, self.weights, self.masters, self.states
-        one = ops.partial(_update, self.on_cpu, step, factor, after)
-        return each(one, self.rules, self.labels, grads, *settings, *targets)
+        one = ops.partial(_update, self.on_cpu, factor, after)
+        return each(one, self.rules, self.labels, grads, *numbers, *targets)
 
     def directions(self, grads: Tensors, step: Tensor, factor: Any, after: Any) -> Tensors:
-        one = ops.partial(_direction, self.on_cpu, step, factor, after)
-        return each(one, self.rules, self.labels, grads, self.states)
+        one = ops.partial(_direction, self.on_cpu, factor, after)
+        return each(one, self.rules, self.labels, grads, self.steps(step), self.states)
 
-    def apply(self, updates: Tensors, scales: Any, values: Tensors, after: Any) -> Tensors:
-        settings = pick(values, self.rates), pick(values, self.decays)
+    def apply(self, updates: Tensors, scales: Any, values: Tensors, step: Any, after: Any) -> Any:
+        numbers = pick(values, self.rates), pick(values, self.decays), self.steps(step)
         targets = self.mastered, self.weights, self.masters
         one = ops.partial(_apply, self.on_cpu, after)
-        return each(one, self.rules, self.labels, updates, scales, *settings, *targets)
+        return each(one, self.rules, self.labels, updates, scales, *numbers, *targets)
+
+    def steps(self, step: Tensor) -> Tensors:
+        return each(ops.partial(own_step, step), self.missed)
 
 
 @ms.jit_class
 class _Stack(_Separate):
-    """One whose parameters are alike, and are joined along their first axis."""
+    """Parameters that are alike, and are joined along their first axis."""
 
-    def __init__(self, entries: Sequence[Entry], state: State, settings: Settings) -> None:
-        super().__init__(entries, state, settings)
+    def __init__(self, entries: Sequence[Entry], state: State) -> None:
+        super().__init__(entries, state)
         self.rule, self.count, self.slots = self.rules[0], len(entries), tuple(zip(*self.states))
 
     def update(self, grads: Tensors, values: Tensors, step: Any, factor: Any, after: Any) -> Any:
-        g, rate, decay = scaled(factor, _joined(after, grads)), self.rates[0], self.decays[0]
-        state = self.joined_state(after)
-        p, state = self.rule.update(
-            self.joined_weights(after), g, state, values[rate], values[decay], step
-        )
+        g, state = scaled(factor, _joined(after, grads)), self.joined_state(after)
+        numbers = values[self.rates[0]], values[self.decays[0]], own_step(step, self.missed[0])
+        p, state = self.rule.update(self.joined_weights(after), g, state, *numbers)
         return self.set_weights(self.keep(p, state))
 
     def directions(self, grads: Tensors, step: Tensor, factor: Any, after: Any) -> Tensors:
-        state = self.joined_state(after)
+        state, step = self.joined_state(after), own_step(step, self.missed[0])
         x, state = self.rule.direction(scaled(factor, _joined(after, grads)), state, step)
         return aclnn.split(self.keep(x, state), 0, self.count)
 
-    def apply(self, updates: Tensors, scales: Any, values: Tensors, after: Any) -> Tensors:
-        x, rate, decay = _joined(after, updates), values[self.rates[0]], values[self.decays[0]]
+    def apply(self, updates: Tensors, scales: Any, values: Tensors, step: Any, after: Any) -> Any:
+        rate = self.rule.rate_at(values[self.rates[0]], own_step(step, self.missed[0]))
+        x, decay = _joined(after, updates), rate * values[self.decays[0]]
         return self.set_weights(
-            self.rule.apply(self.joined_weights(after), x, rate * scales[0], rate * decay)
+            self.rule.apply(self.joined_weights(after), x, rate * scales[0], decay)
         )
 
     def joined_weights(self, after: Tensor) -> Tensor:
@@ -149,6 +181,11 @@ class _Stack(_Separate):
         return value
 
 
+def own_step(step: Tensor, missed: int) -> Tensor:
+    """A parameter's count of updates, from the optimizer's."""
+    return ops.maximum(step - missed, 1.0) if missed else step
+
+
 def _joined(after: Tensor, tensors: Tensors) -> Tensor:
     return ops.concat(each(ops.partial(_widened_after, after), tensors))
 
@@ -159,7 +196,6 @@ def _widened_after(after: Tensor, value: Tensor) -> Tensor:
 
 def _update(
     on_cpu: bool,
-    step: Tensor,
     factor: Tensor | None,
     after: Tensor,
     rule: Any,
@@ -167,25 +203,34 @@ def _update(
     grad: Tensor,
     rate: Tensor,
     decay: Tensor,
-    is_fused: bool,
+    step: Tensor,
+    fused: bool,
     mastered: bool,
     weight: Parameter,
     master: Parameter,
     state: tuple[Parameter, ...],
 ) -> Tensor:
     g = scaled(factor, ops.depend(grad, after))
-    if is_fused and not mastered:
-        return fused.update(rule, weight, g, state, rate, decay, step)
+    if fused and not mastered:
+        return _fused_adamw(rule, weight, g, state, rate, decay, step)
     p = read(after, mastered, weight, master)
-    if is_fused:
+    if fused:
         g = ops.depend(g, aclnn.assign(master, p))
-        return store(on_cpu, weight, fused.update(rule, master, g, state, rate, decay, step))
+        return store(on_cpu, weight, _fused_adamw(rule, master, g, state, rate, decay, step))
     result = rule.update(p, g, _widened(state), rate, decay, step)
     return write(on_cpu, mastered, weight, master, _kept(on_cpu, label, result, weight, state))
 
 
+def _fused_adamw(rule: Any, p: Any, g: Tensor, state: Any, lr: Any, wd: Any, step: Any) -> Tensor:
+    """It updates `p` and `state` in place, and gives `p`."""
+    done = (step - 1).astype(ms.int64).reshape(1)  # the kernel counts this update itself
+    numbers = float(lr), float(rule.betas[0]), float(rule.betas[1]), float(wd), float(rule.eps)
+    moments = state[0], state[1], state[-1]
+    return _FUSED_ADAMW(p, *moments, g, done, *numbers, rule.amsgrad, rule.maximize)[0]
+
+
 def _direction(
-    on_cpu: bool, step: Any, factor: Any, after: Any, rule: Any, label: str, grad: Any, state: Any
+    on_cpu: bool, factor: Any, after: Any, rule: Any, label: str, grad: Any, step: Any, state: Any
 ) -> Tensor:
     g = scaled(factor, ops.depend(grad, after))
     return _kept(on_cpu, label, rule.direction(g, _widened(state), step), grad, state)
@@ -200,13 +245,14 @@ def _apply(
     scale: float,
     rate: Tensor,
     decay: Tensor,
+    step: Tensor,
     mastered: bool,
     weight: Parameter,
     master: Parameter,
 ) -> Tensor:
-    p = read(after, mastered, weight, master)
+    p, rate = read(after, mastered, weight, master), rule.rate_at(rate, step)
     p = rule.apply(p, widen(update), rate * scale, rate * decay)
-    check_shapes(label, "a weight", shape_of(p), weight.shape)
+    _check_shapes(label, "a weight", _shape_of(p), weight.shape)
     return write(on_cpu, mastered, weight, master, p)
 
 
@@ -220,17 +266,24 @@ def _widened(state: tuple[Parameter, ...]) -> Tensors:
 
 
 def _kept(on_cpu: bool, label: str, result: Any, like: Tensor, state: Any) -> Tensor:
-    """Check a rule's pair of a Tensor and the new state, store the state, and give the Tensor."""
+    """Store the state that a rule has returned, and give the Tensor that came with it."""
+    value, new = checked_pair(label, "a weight or direction", result, like, state)
+    if not state:
+        return value
+    value, new = _read_now(value), each(_read_now, new)
+    return ops.depend(value, each(ops.partial(store, on_cpu), state, new))
+
+
+def checked_pair(label: str, what: str, result: Any, like: Tensor, state: Any) -> Any:
+    """What a rule has returned: a Tensor of the shape of `like`, and its new `state`."""
     _check_pair(label, _is_sequence(result) and len(result) == 2)
     value, new = result
     _check_pair(label, _is_sequence(new))
-    check_shapes(label, "a weight or direction", shape_of(value), like.shape)
+    _check_shapes(label, what, _shape_of(value), like.shape)
     _check_count(label, len(new), len(state))
-    if not state:
-        return value
-    check_shapes(label, "state", each(shape_of, tuple(new)), each(shape_of, state))
-    value, new = _read_now(value), each(_read_now, tuple(new))
-    return ops.depend(value, each(ops.partial(store, on_cpu), state, new))
+    if state:
+        _check_shapes(label, "state", each(_shape_of, tuple(new)), each(_shape_of, state))
+    return value, tuple(new)
 
 
 def _read_now(value: Tensor) -> Tensor:
@@ -239,7 +292,7 @@ def _read_now(value: Tensor) -> Tensor:
     return ops.maximum(value, value) if isinstance(value, Parameter) else value
 
 
-def shape_of(value: Any) -> Any:
+def _shape_of(value: Any) -> Any:
     return value.shape if isinstance(value, Tensor) else "no Tensor"
 
 
@@ -249,7 +302,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 @ops.constexpr(reuse_result=False)
-def check_shapes(label: str, what: str, found: Any, wanted: Any) -> None:
+def _check_shapes(label: str, what: str, found: Any, wanted: Any) -> None:
     if found != wanted:
         raise ValueError(f"{label} returns {what} of shape {found}, not {wanted}")
 

@@ -1,0 +1,112 @@
+"""Putting saved tensors into an optimizer's state. Every loader of other formats ends here."""
+
+import inspect
+import json
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from mindspore import Parameter, Tensor
+
+from .._mindspore.loading import saved_type
+from ..tensors import cast, overwrite, widen
+
+# In a `state_dict`, what the run has changed that no Parameter holds. It is absent if nothing.
+CHANGES = "ms_optim_changes"
+_ALIASES = ("settings.", "table.", "update.")  # Cells that list some Parameters a second time
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load(pairs: Iterable[tuple[Parameter, Tensor]]) -> None:
+    """Set each target in place to its values. If one does not fit, nothing changes."""
+    pairs = [(target, values) for target, values in pairs if values is not target]
+    for target, values in pairs:
+        if tuple(values.shape) != tuple(target.shape):
+            raise ValueError(f"{target.name}: the saved shape {values.shape} is not {target.shape}")
+        _warn_if_narrowed(target, values.dtype)
+    for target, values in pairs:
+        # Lazy state would take over the memory of the values themselves.
+        own = Tensor(widen(values).asnumpy().copy()) if target.has_init else values
+        overwrite(target, cast(target.dtype, own))
+
+
+def without_aliases(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys that only a Cell's walk makes are left out. A weight may have such a name too."""
+    return {
+        key: value
+        for key, value in tensors.items()
+        if not key.startswith(_ALIASES) or getattr(value, "name", key) == key
+    }
+
+
+def encode_changes(changes: Mapping[str, Any]) -> Parameter:
+    """As a Parameter, since `ms.save_checkpoint` drops a Tensor without a word."""
+    text = np.frombuffer(json.dumps(changes).encode(), np.uint8)
+    return Parameter(Tensor(text.copy()), CHANGES, requires_grad=False)
+
+
+def load_state_dict(
+    own: Mapping[str, Any], saved: Any, elsewhere: Iterable[str], strict: bool
+) -> tuple[IncompatibleKeys, dict[str, Any]]:
+    """Load `saved` into `own`, and return the changes. A Cell would take dots for child Cells.
+
+    Args:
+        elsewhere: The names of state that another rank may keep.
+    """
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"state_dict must be a dict of Tensors, but got {type(saved).__name__}")
+    known = {*own, *elsewhere, CHANGES}
+    keys = IncompatibleKeys(
+        [key for key in own if key not in saved and key != CHANGES],
+        [key for key in saved if key not in known and not str(key).startswith(_ALIASES)],
+    )
+    if strict and any(keys):
+        raise RuntimeError(
+            f"the state_dict lacks {keys.missing_keys[:5]}, and has the unexpected keys "
+            f"{keys.unexpected_keys[:5]}"
+        )
+    pairs = {key: (own[key], saved[key]) for key in own if key in saved and key != CHANGES}
+    for key, (target, values) in pairs.items():
+        if not isinstance(values, Tensor) or tuple(values.shape) != tuple(target.shape):
+            found = getattr(values, "shape", type(values).__name__)
+            raise RuntimeError(f"{key}: the state_dict has {found}, not a Tensor {target.shape}")
+    try:
+        changes = dict(json.loads(saved[CHANGES].asnumpy().tobytes())) if CHANGES in saved else {}
+    except (AttributeError, TypeError, ValueError):
+        raise RuntimeError(f"{CHANGES}: the state_dict does not have it as it was saved") from None
+    load(pairs.values())
+    return keys, changes
+
+
+class _Watched:
+    def set_data(self, data: Any, *args: Any, **named: Any) -> Any:
+        if (saved := saved_type(inspect.currentframe())) is not None:
+            _warn_if_narrowed(self, saved)
+        return super().set_data(data, *args, **named)  # type: ignore[misc]
+
+
+def watch_narrowing(state: Parameter) -> None:
+    """Mark state that is narrow because its parameter is, and not because the user named a type."""
+    state.__class__ = _subclass(state.__class__)  # Parameter.__new__ ignores subclasses
+
+
+def _warn_if_narrowed(state: Any, saved: Any) -> None:
+    own = str(state.dtype).lower()
+    if isinstance(state, _Watched) and str(saved).lower() != own:
+        # It names no tensor, so that Python shows it once and not for each of them.
+        warnings.warn(
+            f"the saved optimizer state is rounded to {own}, the type of the weights, which "
+            "changes the next updates; state_dtype: float32 keeps it whole",
+            stacklevel=1,
+        )
+
+
+@cache
+def _subclass(base: type) -> type:
+    return type(base.__name__, (_Watched, base), {})

@@ -1,0 +1,274 @@
+"""The live table of hyperparameters, against float64 references and PyTorch."""
+
+import inspect
+import math
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import nn, ops
+
+import ms_optim
+from ms_optim import AdamW, Lion, MultiStepLR, Muon, MuonRule, OneCycle, Optimizer, Rule, TrainStep
+from ms_optim.accuracy import reference
+from tests.optimizers.cases import OPTIMIZERS, SHAPES, references
+from tests.support import array, error, gradients, parameters, tensors
+from tests.training.nets import Linear, Mlp, batch, grads
+
+
+class Damped(Rule):
+    hyperparameters = ("damping", "rounds")
+    slots = (ms_optim.Slot("total", init=0.5),)
+    damping, rounds = 0.25, 1
+
+    def update(self, p, g, state, lr, wd, step):
+        for _ in range(self.rounds):
+            g = g * self.damping
+        return p - lr * g / state[0], (state[0] + 1,)
+
+
+class WrittenForFloats(MuonRule):
+    def direction(self, g, state, step):
+        m = math.sqrt(self.momentum) * state[0] + g
+        return m, (m,)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The Cells that have got a new graph."""
+    seen, check = [], nn.Cell.check_names
+    monkeypatch.setattr(nn.Cell, "check_names", lambda cell: (seen.append(cell), check(cell)))
+    return seen
+
+
+@pytest.mark.parametrize("mode", [ms.GRAPH_MODE, ms.PYNATIVE_MODE])
+def test_each_change_holds_from_the_next_update_without_a_compile(backend, mode, compiles):
+    ms.set_context(mode=mode)
+    params = parameters(SHAPES)
+    starts = list(map(array, params))
+    optimizer = Muon(params, backend=backend)
+    muon, adamw = rules = references("Muon", starts)
+    for step in range(4):
+        if step == 2:
+            assert compiles or backend == "native"
+            compiles.clear()
+            changes = {"lr": 0.05, "weight_decay": 0.5, "betas": (0.5, 0.999), "eps": 0.1}
+            optimizer.param_groups[0].update(changes)
+            optimizer.momentum = 0.25
+            muon.learning_rate = adamw.learning_rate = 0.05
+            muon.weight_decay = adamw.weight_decay = 0.5
+            muon.momentum, adamw.betas, adamw.eps = 0.25, (0.5, 0.999), 0.1
+        optimizer(tensors(given := gradients(params, step)))
+        expected = [rule.step(gradient) for rule, gradient in zip(rules, given)]
+    assert not compiles
+    assert {**optimizer.param_groups[0]}.items() >= {**changes, "momentum": 0.25}.items()
+    for param, weight, start in zip(params, expected, starts):
+        assert error(array(param), weight, start) < 1e-4
+
+
+def test_a_change_reaches_the_graph_of_a_stock_wrapper(backend):
+    network = Linear()
+    optimizer = AdamW(network.trainable_params(), 0.1, backend=backend)
+    train = nn.TrainOneStepCell(network, optimizer)
+    train(*tensors(grads(1, 1)))
+    optimizer.betas, optimizer.eps = (0, 0), 1.0
+    train(*tensors(grads(-3, -3)))
+    np.testing.assert_allclose(array(network.b), 1 - 0.1 + 0.1 * 3 / 4, rtol=1e-6)
+
+
+def test_a_group_sets_what_its_rule_declares_and_a_whole_number_is_compiled_in():
+    w, b = params = parameters(SHAPES)
+    before = list(map(array, params))
+    groups = [{"params": [w], "damping": 0.5, "rounds": 2}, {"params": [b]}]
+    optimizer = Optimizer(groups, Damped(), 1.0)
+    optimizer(tuple(map(ops.ones_like, params)))
+    optimizer.param_groups[1]["damping"] = 3
+    with pytest.raises(ValueError, match=r"'group0': rounds cannot be changed.*compiled in"):
+        optimizer.param_groups[0]["rounds"] = 1
+    optimizer(tuple(map(ops.ones_like, params)))
+    np.testing.assert_allclose(before[0] - array(w), 0.25 / 0.5 + 0.25 / 1.5, atol=1e-6)
+    np.testing.assert_allclose(before[1] - array(b), 0.25 / 0.5 + 3 / 1.5, atol=1e-6)
+
+
+def test_a_subclass_that_was_written_for_python_numbers_still_gets_them():
+    params = parameters({"w": (4, 6)})
+    optimizer = Muon(params, momentum=0.81, rule=WrittenForFloats)
+    for _ in range(2):
+        optimizer((ops.ones_like(params[0]),))
+    np.testing.assert_allclose(array(optimizer.muon_m[0]), 1.9, rtol=1e-6)
+    with pytest.raises(ValueError, match="WrittenForFloats does not list it"):
+        optimizer.momentum = 0.5
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "kind", "message"),
+    [
+        ("momentum", 1.5, ValueError, r"'default': momentum must be in \[0, 1\)"),
+        ("betas", (0.9, 0.9, 0.9), ValueError, "takes 2 betas"),
+        ("weight_decay", "0.1", TypeError, "weight_decay must be a number"),
+        ("learning_rate", 0.1, KeyError, "did you mean 'lr'"),
+        ("params", [], ValueError, "params was fixed"),
+    ],
+)
+def test_a_bad_change_is_refused_and_changes_nothing(key, value, kind, message):
+    (group,) = Muon(parameters(SHAPES)).param_groups
+    before = repr(group)
+    with pytest.raises(kind, match=message):
+        group[key] = value
+    assert repr(group) == before
+
+
+@pytest.mark.parametrize("name", ["nesterov", "adamw_betas", "weight_decay", "lr"])
+def test_an_attribute_that_would_change_nothing_is_refused(name):
+    with pytest.raises(AttributeError, match=f"optimizer.{name} would change nothing"):
+        setattr(Muon(parameters(SHAPES)), name, 0)
+
+
+def test_a_cycled_momentum_cannot_be_set_until_its_step_is_dropped(backend):
+    network = Linear()
+    optimizer = AdamW(network.trainable_params(), 0.01, (0.5, 0.75), backend=backend)
+    step = TrainStep(network, optimizer, schedule=OneCycle(0.001, 0.01))
+    with pytest.raises(ValueError, match="a schedule cycles it"):
+        optimizer.param_groups[0]["betas"] = (0.1, 0.2)
+    del step
+    optimizer(tensors(grads(1, 1)))
+    np.testing.assert_allclose(array(optimizer.exp_avg[1]), 0.5)
+    np.testing.assert_allclose(array(optimizer.exp_avg_sq[1]), 0.25)
+    assert optimizer.param_groups[0]["lr"] == 0.01
+
+
+def test_a_state_dict_carries_what_the_run_has_changed(tmp_path):
+    def build():
+        return Muon(parameters(SHAPES), MultiStepLR(0.1, [5]))
+
+    first, second = build(), build()
+    assert list(first.state_dict()) == list(first.parameters_dict())
+    first.rates.scale(0.1)
+    first.param_groups[0].update(momentum=0.5, weight_decay=0.25)
+    ms.save_checkpoint(dict(first.state_dict()), path := str(tmp_path / "optimizer.ckpt"))
+    second.load_state_dict(ms.load_checkpoint(path))
+    group = second.param_groups[0]
+    assert (group["lr"], group["momentum"], group["weight_decay"]) == (0.01, 0.5, 0.25)
+
+
+def test_a_state_dict_of_an_earlier_release_loads_with_its_aliases():
+    saved = AdamW(parameters(SHAPES), 0.5).state_dict()
+    aliases = "settings.global_step", "settings.table.index.global_step", "update.global_step"
+    optimizer = AdamW(parameters(SHAPES))
+    optimizer.load_state_dict({**saved, **dict.fromkeys(aliases, saved["global_step"])})
+    assert optimizer.rates["default"] == 0.5
+
+
+@pytest.mark.parametrize(("built", "expected"), [(0.9, 0.5), (0.7, 0.7)])
+def test_a_resume_has_the_changed_value_unless_the_program_has_another(built, expected, tmp_path):
+    def build(beta):
+        return TrainStep(net := Linear(), Lion(net.trainable_params(), betas=(beta, 0.99)))
+
+    saved, resumed = build(0.9), build(built)
+    saved.optimizer.param_groups[0].update(betas=(0.5, 0.99), weight_decay=0.25)
+    saved.save_checkpoint(tmp_path)
+    resumed.load_checkpoint(tmp_path)
+    group = resumed.optimizer.param_groups[0]
+    assert (group["betas"], group["weight_decay"]) == ((expected, 0.99), 0.25)
+
+
+@pytest.mark.parametrize("offload", [None, ms_optim.Offload("all")])
+def test_an_added_group_starts_afresh_and_the_others_go_on(backend, offload):
+    if offload and backend == "graph":
+        pytest.skip("only the kernels read the file")
+    w, b = params = parameters(SHAPES)
+    starts = list(map(array, params))
+    optimizer = AdamW([w], 0.1, backend=backend, offload=offload)
+    rules = [
+        reference.AdamW(starts[0], learning_rate=0.05),
+        reference.AdamW(starts[1], learning_rate=0.1, betas=(0.5, 0.9)),
+    ]
+    (first,) = optimizer.param_groups
+    first["lr"] = 0.05
+    for step in range(5):
+        if step == 3:
+            with pytest.raises(ValueError, match="unknown key 'beta'"):
+                optimizer.add_param_group({"params": [b], "beta": 0.5})
+            with pytest.raises(ValueError, match="w is already in one"):
+                optimizer.add_param_group({"params": [b, w]})
+            optimizer.add_param_group({"params": b, "betas": (0.5, 0.9)})
+            first["lr"] = rules[0].learning_rate = 0.02
+        optimizer(tensors(given := gradients(optimizer.parameters, step)))
+        expected = [rule.step(gradient) for rule, gradient in zip(rules, given)]
+    assert optimizer.step_counts() == {"w": 5, "b": 2}
+    assert [state.name for state in optimizer.exp_avg] == ["adam_m.w", "adam_m.b"]
+    for param, weight, start in zip(params, expected, starts):
+        assert error(array(param), weight, start) < 1e-5
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_thawed_layer_joins_a_run_that_goes_on_from_its_checkpoint(rebuilt, tmp_path):
+    network = Mlp(norm=False)
+    ms_optim.freeze(network.first)
+    step = TrainStep(network, optimizer := AdamW(network, 0.01))
+    for index in range(3):
+        step(*batch(index))
+    ms_optim.unfreeze(network.first)
+    with pytest.warns(UserWarning, match=r"first\.weight .* will not train.*add_param_group"):
+        step(*batch(3))
+    step.save_checkpoint(tmp_path)
+    moment, before = array(optimizer.exp_avg[0]), array(network.first.weight)
+    if rebuilt:
+        optimizer = AdamW(network, 0.01)
+    else:
+        optimizer.add_param_group({"params": network.first.trainable_params()})
+        with pytest.raises(RuntimeError, match="build a new one"):
+            step(*batch(4))
+    step = TrainStep(network, optimizer)
+    step.load_checkpoint(tmp_path)
+    np.testing.assert_array_equal(array(optimizer.state_dict()["adam_m.second.weight"]), moment)
+    step(*batch(4))
+    # Adam's first update moves each entry by the rate.
+    np.testing.assert_allclose(abs(array(network.first.weight) - before), 0.01, rtol=1e-3)
+
+
+def test_a_frozen_weight_keeps_its_state_and_its_count_as_in_pytorch(backend, tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def build():
+        return TrainStep(net := Linear(), AdamW(net, 0.1, weight_decay=0.1, backend=backend))
+
+    theirs = [torch.ones(shape, requires_grad=True) for shape in ((2, 3), (2,))]
+    peer, step = torch.optim.AdamW(theirs, 0.1, weight_decay=0.1), build()
+    for index in range(10):
+        if index == 8:
+            step.save_checkpoint(tmp_path)
+            (step := build()).load_checkpoint(tmp_path)
+        step.network.b.requires_grad = trains = index not in range(2, 7)
+        step(*(given := grads(index - 3.5, 4.5 - index)))
+        theirs[0].grad, theirs[1].grad = map(torch.tensor, given)
+        theirs[1].grad = theirs[1].grad if trains else None
+        peer.step()
+    assert step.optimizer.step_counts() == {"w": 10, "b": 5}
+    for ours, expected in zip(step.optimizer.parameters, theirs):
+        np.testing.assert_allclose(array(ours), expected.detach(), rtol=1e-5)
+
+
+def test_groups_are_routed_by_the_network_that_comes_with_them():
+    network = nn.SequentialCell(nn.Embedding(9, 4), nn.Dense(4, 4), nn.Dense(4, 9))
+    groups = [{"params": network.trainable_params(), "lr": 0.1}]
+    assert Muon(groups, network=network).use_muon == (False, True, False, False, False)
+    with pytest.raises(ValueError, match="share no parameter"):
+        Muon(groups, network=nn.Dense(2, 2))
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_constructor_shows_every_keyword_and_names_a_wrong_one(name):
+    shown = inspect.signature(kind := getattr(ms_optim, name)).parameters
+    assert set(inspect.signature(Optimizer).parameters) - {"rule"} <= set(shown)
+    assert all(each.kind is not each.VAR_KEYWORD for each in shown.values())
+    with pytest.raises(TypeError, match="'lr'; did you mean 'learning_rate'"):
+        kind(parameters(SHAPES), lr=0.02)
+
+
+def test_cloned_state_is_float32_and_named_as_mindformers_names_it():
+    clones = AdamW(parameters(SHAPES, ms.float16)).clone_state("copy", "ones")
+    assert [(c.name, c.shape, c.dtype) for c in clones] == [
+        (f"copy.{name}", shape, ms.float32) for name, shape in SHAPES.items()
+    ]
+    assert all((array(clone) == 1).all() for clone in clones)
