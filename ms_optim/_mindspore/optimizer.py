@@ -20,18 +20,11 @@ class StockOptimizer(nn.Optimizer):
         self.use_parallel, self.optim_filter = False, (True,) * self.param_length
 
     @contextmanager
-    def _rebuilding(self, *parts: object) -> Iterator[None]:
-        """Around a second `__init__`. If that fails, this and the `parts` are as they were."""
-        before = [(each, dict(vars(each))) for each in (self, *parts)]
+    def _keeping_subclasses_members(self) -> Iterator[None]:
+        """Around a second `__init__`, which forgets all Parameters and Cells."""
         params, cells = self._params, self._cells
-        try:
-            yield
-        except BaseException:
-            for each, attributes in before:
-                vars(each).clear()
-                vars(each).update(attributes)
-            raise
-        # What a subclass has added is kept. The rates are named by their group's place.
+        yield
+        # The rates are named by their group's place, so they must not come back.
         for old, new in (params, self._params), (cells, self._cells):
             own = (name for name in old if not name.startswith(("learning_rate", "weight_decay")))
             new.update({name: old[name] for name in own if name not in new})

@@ -28,7 +28,7 @@ def check_optimizer(saved: Saved, optimizer: Adapter) -> list[str]:
     other = f"{saved} is for another optimizer"
     if kind != optimizer.kind:
         other += f", {kind}, not {optimizer.kind}"
-    before = _saved_rules(saved, optimizer)
+    before = saved_rules(saved, optimizer)
     for name, rule in rules.items():
         then, now = _meaning(before.get(name, rule)), _meaning(rule)
         if then != now:
@@ -53,12 +53,13 @@ def check_optimizer(saved: Saved, optimizer: Adapter) -> list[str]:
 
 def step_counts(saved: Saved, optimizer: Adapter) -> dict[str, int]:
     """The counts of the weights that have missed updates, or that the saved run did not train."""
-    before = _saved_rules(saved, optimizer)
+    before = saved_rules(saved, optimizer)
     added = (name for name in optimizer.rule_names() if name not in before)
     return {**dict.fromkeys(added, 0), **saved.facts.get("counts", {})}
 
 
-def _saved_rules(saved: Saved, optimizer: Adapter) -> Mapping[str, str]:
+def saved_rules(saved: Saved, optimizer: Adapter) -> Mapping[str, str]:
+    """The name of each trained weight's rule, by the weight's name."""
     if "rules" in saved.facts:
         return dict(saved.facts["rules"])
     return legacy.rules(saved, optimizer.rule_names())

@@ -42,6 +42,7 @@ class MatrixOptimizer(Optimizer):
         self.__dict__.update(
             _fallback=(fallback, fallback_lr_scale),
             _routed_by_name=[],
+            _saved_routes={},
             _threshold=qk_clip_threshold,
         )
         super().__init__(params, rule, *args, model=model, **options)
@@ -66,6 +67,19 @@ class MatrixOptimizer(Optimizer):
                 self._described, self.entries, self.parameters, self.masters, self._threshold
             )
 
+    def take_routes(self, rules: Mapping[str, str]) -> list[str]:
+        to_matrix = {self.rule.name: True, self._fallback[0].name: False}
+        routes = {
+            entry.name: to_matrix[rule]
+            for entry in self.entries
+            if (rule := rules.get(entry.name)) in to_matrix and entry.guessed
+            if to_matrix[rule] != entry.needs_matrices
+        }
+        if routes:
+            self.__dict__["_saved_routes"] = self._saved_routes | routes
+            self._rebuild(self._listed)
+        return list(routes)
+
     def _default_rules(self) -> tuple[Rule, ...]:
         return self.rule, self._fallback[0]
 
@@ -73,10 +87,13 @@ class MatrixOptimizer(Optimizer):
         model = self._described
         # A ModelLayout's filter goes by names wherever its patterns are silent.
         silent = hasattr(model, "declared_route") and model.declared_route(param.name) is None
+        guessed = "use_muon" not in group and (model is None or (silent and route is not None))
         if "use_muon" in group:
             matrix = checks.flag(f"{param.name}: use_muon", group["use_muon"])
             reason = "its group's use_muon"
-        elif route is not None and (model is None or silent):
+        elif param.name in self._saved_routes:
+            matrix, reason = self._saved_routes[param.name], "as in the checkpoint"
+        elif route is not None and guessed:
             matrix, reason = route.muon, route.reason
         elif model is not None:
             matrix, reason = model.get_muon_filter()(param), "the model's filter"
@@ -84,8 +101,8 @@ class MatrixOptimizer(Optimizer):
             matrix, reason = default_route(param)
             self._routed_by_name.append(param)
         if matrix:
-            return Choice(self.rule, reason)
-        return Choice(self._fallback[0], reason, self._fallback[1], cycles=False)
+            return Choice(self.rule, reason, guessed=guessed)
+        return Choice(self._fallback[0], reason, self._fallback[1], cycles=False, guessed=guessed)
 
 
 def _check_threshold(threshold: Any, model: Any) -> None:

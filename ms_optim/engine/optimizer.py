@@ -1,5 +1,6 @@
 """The optimizer that carries any rule out. It plans when it is built, and then only follows."""
 
+import copy
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -13,20 +14,20 @@ from mindspore.common.initializer import initializer
 from .. import aclnn, checks
 from .._mindspore.graphs import Graph, compile_anew, in_pynative
 from ..model.protocol import MuonModel, adapt, check_model
-from ..model.routing import Route, is_statistic, route_network
+from ..model.routing import Route, route_network
 from ..native.kernel import choose_backend
 from ..offload import Offload
-from ..parallel import ShardLayout, on_cpu, world_size
+from ..parallel import on_cpu, world_size
 from ..parallel.agreement import compare
 from ..tensors import overwrite
 from ..tuples import each
+from ..undo import undone_on_error
 from . import arguments, loading, planner
 from .after_update import plan_broadcasts
 from .graph import scaled
 from .grouped import GroupedOptimizer
-from .hyperparameters.groups import GroupRule
 from .plan import Choice, Entry, summarize
-from .rule import UNDECLARED, Rule, check_rule, hyperparameters_of, needs_python
+from .rule import UNDECLARED, Rule, check_rule, needs_python
 from .state import Counts, State, StateSlot, Storage, choose_dtype, mark_as_clone
 from .update import Update
 
@@ -141,17 +142,26 @@ class Optimizer(GroupedOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Train these parameters too, from new state. Build the training step anew afterwards."""
-        groups = arguments.with_group(self._listed, param_group)
+        self._rebuild(arguments.with_group(self._listed, param_group))
+
+    def take_routes(self, rules: Mapping[str, str]) -> list[str]:
+        """Give parameters these rules, by name, where nobody has said which they get.
+
+        Returns the names of those that have got another, and with it new state.
+        """
+        return []
+
+    def _rebuild(self, listed: list[Any]) -> None:
+        """Plan anew, and go on with the state and with what the run has changed."""
         self.check_offload()
-        self.rates.follow(None, None)
-        self.follow_step(None, ())
-        saved, counts, step = self.rates.saved(), self._counts.own(), self.global_step
-        own = dict(zip(self._names, counts))
-        with self._rebuilding(self.rates):
-            self._build(groups, {slot.parameter.name: slot.parameter for slot in self._state.slots})
+        rates, step = copy.copy(self.rates), self.global_step
+        counts = dict(zip(self._names, self._counts.own()))
+        with undone_on_error(self, self.rates), self._keeping_subclasses_members():
+            self.__dict__["_steps_cycle"] = None
+            self._build(listed, {slot.parameter.name: slot.parameter for slot in self._state.slots})
         overwrite(self.global_step, step)
-        self.rates.restore(saved, always=True)
-        self.set_step_counts(dict.fromkeys(self._names, 0) | own)
+        self.rates.restore(rates.saved(), always=True)
+        self.set_step_counts(dict.fromkeys(self._names, 0) | counts)
 
     def _build(self, listed: list[Any], earlier: Mapping[str, Parameter]) -> None:
         given = [group.get("rule") for group in listed if isinstance(group, dict)]
@@ -170,7 +180,12 @@ class Optimizer(GroupedOptimizer):
         if narrow and self.shard_state and not self._storage.master_weights and on_cpu():
             raise ValueError(f"{narrow[0]}: on a CPU, shard_state needs its master_weights")
 
-        shares = self._plan(groups)
+        entries, shares = planner.choose(
+            self.parameters, groups, self._routes, self._choose, self.backend, self._decays_all
+        )
+        context = self.parameters, self._described, self.shard_state
+        self.entries = planner.complete(entries, *context, earlier=self.entries)
+        self.layouts = tuple(entry.layout for entry in self.entries)
         copies = [entry.group_rule for entry in self.entries]
         self.compiles = not any(needs_python(own.rule) for own in set(copies) if own)
         parts = self.parameters, self.entries, self._default_rules(), self._storage
@@ -199,33 +214,6 @@ class Optimizer(GroupedOptimizer):
 
     def _planned(self) -> None:
         """For a subclass to set what follows from the plan, which `add_param_group` makes anew."""
-
-    def _plan(self, groups: Sequence[arguments.Group]) -> list[float]:
-        """Set `entries` and `layouts`, and return each parameter's share of its group's rate."""
-        copies: dict[tuple[str, int], GroupRule] = {}
-        entries, shares = [], []
-        for index, (param, group) in enumerate(zip(self.parameters, groups)):
-            route, options = self._routes.get(id(param)), group.rule_options
-            if is_statistic(param.name):
-                choice = Choice(None, "a statistic")
-            elif "rule" in options:
-                check_rule(options["rule"], param.name)
-                choice = Choice(options["rule"], "its group's rule")
-            else:
-                choice = self._choose(param, route, options)
-            if choice.rule is not None and (key := (group.name, id(choice.rule))) not in copies:
-                copies[key] = GroupRule(choice.rule, options, param.name, self.backend)
-            own = copies.get((group.name, id(choice.rule)))
-            spared = route.norm_or_bias if route else len(param.shape) < 2
-            facts = index, param.name, param.dtype, own and own.rule, own, choice.reason
-            decays, layout = self._decays_all or not spared, ShardLayout.whole(param.shape)
-            entries.append(Entry(*facts, layout, route, decays, choice.cycles))
-            shares.append(choice.lr_scale)
-        _warn_of_unused_keys(entries, groups)
-        context = self.parameters, self._described, self.shard_state
-        self.entries = planner.complete(entries, *context, earlier=self.entries)
-        self.layouts = tuple(entry.layout for entry in self.entries)
-        return shares
 
     def _plan_update(self) -> None:
         """Again whenever a momentum is cycled, or other parameters are frozen or trail."""
@@ -447,20 +435,6 @@ class Optimizer(GroupedOptimizer):
                     stacklevel=3,
                 )
                 return
-
-
-def _warn_of_unused_keys(entries: Sequence[Entry], groups: Sequence[arguments.Group]) -> None:
-    members: dict[str, list[Entry]] = {}
-    for entry, group in zip(entries, groups):
-        members.setdefault(group.name, []).extend([entry] * (entry.rule is not None))
-    for name, group in {group.name: group for group in groups if members[group.name]}.items():
-        known = {key for entry in members[name] for key in hyperparameters_of(entry.rule)}
-        for key in sorted(group.rule_options.keys() - known - set(arguments.GROUP_KEYS)):
-            first = members[name][0]
-            warnings.warn(
-                f"{first.name}: its group's {key} has no effect, since {first.rule_name} has none",
-                stacklevel=2,
-            )
 
 
 class _NotForSlicing(ParameterTuple):

@@ -20,12 +20,14 @@ class Choice:
         rule: None for a parameter that gets no update.
         lr_scale: A factor for its rate.
         cycles: Whether a schedule that cycles the momentum applies to it.
+        guessed: Whether it follows from layers or names, and not from what a user has said.
     """
 
     rule: Rule | None
     reason: str = ""
     lr_scale: float = 1.0
     cycles: bool = True
+    guessed: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Entry:
     route: Route | None = None
     decays: bool = True
     cycles: bool = True
+    guessed: bool = False
     pieces: tuple[Piece, ...] = ()
     splitter: Splitter | None = None
     replica_group: range | None = None

@@ -1,7 +1,8 @@
-"""Making the plan: each parameter's layout, its pieces, and who keeps its state."""
+"""Making the plan: each parameter's rule, its layout, its pieces, and who keeps its state."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +10,50 @@ from mindspore import Parameter
 
 from ..model import pieces
 from ..model.cuts import Cut
-from ..parallel import plan_layouts, shapes_are_global
+from ..model.routing import Route, is_statistic
+from ..parallel import ShardLayout, plan_layouts, shapes_are_global
 from ..parallel.agreement import Facts, agree
 from ..parallel.owners import assign_keepers, assign_owners, matrix_shape
-from .plan import Entry, Piece
-from .rule import slots_of
+from .arguments import GROUP_KEYS, Group
+from .hyperparameters.groups import GroupRule
+from .plan import Choice, Entry, Piece
+from .rule import check_rule, hyperparameters_of, slots_of
+
+
+def choose(
+    params: Sequence[Parameter],
+    groups: Sequence[Group],
+    routes: Mapping[int, Route],
+    default: Callable[[Parameter, Route | None, Mapping[str, Any]], Choice],
+    backend: str,
+    decays_all: bool,
+) -> tuple[list[Entry], list[float]]:
+    """Each parameter's entry with its group's copy of its rule, and its share of the group's rate.
+
+    Args:
+        default: Chooses the rule of a parameter whose group names none.
+    """
+    copies: dict[tuple[str, int], GroupRule] = {}
+    entries, shares = [], []
+    for index, (param, group) in enumerate(zip(params, groups)):
+        route, options = routes.get(id(param)), group.rule_options
+        if is_statistic(param.name):
+            choice = Choice(None, "a statistic")
+        elif "rule" in options:
+            check_rule(options["rule"], param.name)
+            choice = Choice(options["rule"], "its group's rule")
+        else:
+            choice = default(param, route, options)
+        key = group.name, id(choice.rule)
+        if choice.rule is not None and key not in copies:
+            copies[key] = GroupRule(choice.rule, options, param.name, backend)
+        own, spared = copies.get(key), route.norm_or_bias if route else len(param.shape) < 2
+        facts = index, param.name, param.dtype, own and own.rule, own, choice.reason
+        layout, decays = ShardLayout.whole(param.shape), decays_all or not spared
+        entries.append(Entry(*facts, layout, route, decays, choice.cycles, choice.guessed))
+        shares.append(choice.lr_scale)
+    _warn_of_unused_keys(entries, groups)
+    return entries, shares
 
 
 def complete(
@@ -45,6 +85,20 @@ def complete(
     result = [replace(entry, replica_group=groups.get(entry.name)) for entry in result]
     owners = _owners(result) | {name: e.owner for name, e in before.items() if e.owner is not None}
     return tuple(replace(entry, owner=owners.get(entry.name)) for entry in result)
+
+
+def _warn_of_unused_keys(entries: Sequence[Entry], groups: Sequence[Group]) -> None:
+    members: dict[str, list[Entry]] = {}
+    for entry, group in zip(entries, groups):
+        members.setdefault(group.name, []).extend([entry] * (entry.rule is not None))
+    for name, group in {group.name: group for group in groups if members[group.name]}.items():
+        known = {key for entry in members[name] for key in hyperparameters_of(entry.rule)}
+        for key in sorted(group.rule_options.keys() - known - set(GROUP_KEYS)):
+            first = members[name][0]
+            warnings.warn(
+                f"{first.name}: its group's {key} has no effect, since {first.rule_name} has none",
+                stacklevel=2,
+            )
 
 
 def _check_shardable(entry: Entry) -> None:

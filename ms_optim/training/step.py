@@ -1,6 +1,7 @@
 """One training step, from a micro-batch to updated weights."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -14,15 +15,18 @@ from .._mindspore.dicts import differentiable_dicts
 from .._mindspore.draws import warn_of_eager_draws
 from .._mindspore.graphs import in_pynative
 from ..checkpoint import model_state
+from ..checkpoint.matching import saved_rules
+from ..checkpoint.reading import Saved
 from ..checkpoint.saving import Counts, Saver
 from ..checkpoint.state import StepTensors
-from ..engine.adapter import adapt
+from ..engine.adapter import Adapter, adapt
 from ..engine.hyperparameters.rates import Rates
 from ..files import PathLike
 from ..parallel import shapes_are_global, world_size
 from ..parallel.agreement import failing_together, in_collectives, meet, together
 from ..signals import handlers_deferred
 from ..tensors import overwrite
+from ..undo import undone_on_error
 from . import graphs, replicas
 from .accumulation import Accumulator, new_sums
 from .buffers import Buffers
@@ -115,7 +119,7 @@ class TrainStep:
         self.micro_batch_size: int | None = None
         self._by_epoch = checks.choice("schedule_by", schedule_by, ("update", "epoch")) == "epoch"
 
-        self._adapter = adapter = adapt(optimizer)
+        adapter = adapt(optimizer)
         self.rates: Rates = adapter.rates
         self._average = None
         if average_decay is not None:
@@ -125,30 +129,33 @@ class TrainStep:
             loss_scale = "dynamic" if self.amp == "float16" else 1
         self._scaler, self._half = Scaler(loss_scale), half_precision(network, self.amp)
         self._inputs, self._buffers = Inputs(network), Buffers(network)
-        self._modes, self._frozen = LayerModes(network), FrozenWeights(network, adapter)
+        self._modes = LayerModes(network)
         micro_batches = self.accumulation_steps if weight_key is None else None
         self._accumulator = Accumulator(adapter.weights, sums=micro_batches != 1)
-        self._rate = Rate(adapter, schedule, self._by_epoch)
-        self._update = Update(
-            adapter,
-            self._scaler,
-            self._rate,
-            self._buffers,
-            micro_batches=micro_batches,
-            clip_norm=clip_norm,
-            norm_type=norm_type,
-        )
-        self.layer_stats = None
-        if layer_stats_every is not None:
-            norms = self._update.grad_norms
-            self.layer_stats = LayerStats(adapter.weights, norms, layer_stats_every)
-        self.monitor = Monitor(self._update, self._scaler, self.rates, adapter.weights, log_every)
-        self._saver = Saver(network, adapter, self._tensors())
+        self._schedule, self._logs_every = schedule, (log_every, layer_stats_every)
+        self._norm: dict[str, Any] = {
+            "micro_batches": micro_batches,
+            "clip_norm": clip_norm,
+            "norm_type": norm_type,
+        }
+        self._attach(adapter)
         self._replicas_agree = world_size() == 1
         self._sharded = any(layout.sharded for layout in adapter.layouts)
         self._is_first = Tensor(False), Tensor(True)
         self._graphs = graphs.Cache(self, self._update.compiles)
         self.gradients = Gradients(self.objective, adapter.weights)
+
+    def _attach(self, adapter: Adapter) -> None:
+        """Make the parts that depend on the optimizer's plan."""
+        self._adapter, (log_every, layer_stats_every) = adapter, self._logs_every
+        self._rate = Rate(adapter, self._schedule, self._by_epoch)
+        self._update = Update(adapter, self._scaler, self._rate, self._buffers, **self._norm)
+        self._frozen, self.layer_stats = FrozenWeights(self.network, adapter), None
+        if layer_stats_every is not None:
+            norms = self._update.grad_norms
+            self.layer_stats = LayerStats(adapter.weights, norms, layer_stats_every)
+        self.monitor = Monitor(self._update, self._scaler, self.rates, adapter.weights, log_every)
+        self._saver = Saver(self.network, adapter, self._tensors())
 
     def __call__(self, /, *batch: Any, **named: Any) -> Tensor:
         """Run one micro-batch, update if it was the last one needed, and return its loss."""
@@ -272,6 +279,27 @@ class TrainStep:
             self._notice_frozen_weights()
             whole = checks.flag("load_optimizer_states", load_optimizer_states)
         meet("a load")
+        try:
+            return self._load(directory, tag, whole, check)
+        except ValueError:
+            if self._adapter.is_stock or not whole:
+                raise
+            with Saved(directory, tag) as saved:
+                rules, source = saved_rules(saved, self._adapter), str(saved)
+            # Routing may have changed between releases, or the program now passes its network.
+            with undone_on_error(self, self.optimizer, self.rates):
+                if not (moved := self.optimizer.take_routes(rules)):
+                    raise
+                self._attach(adapt(self.optimizer))
+                client_state = self._load(directory, tag, whole, check)
+        warnings.warn(
+            f"{moved[0]} keeps the rule {rules[moved[0]]} that it has in {source}, though a new "
+            f"run would route it otherwise; {len(moved)} parameter(s) do so",
+            stacklevel=2,
+        )
+        return client_state
+
+    def _load(self, directory: PathLike, tag: str | int | None, whole: bool, check: Any) -> Any:
         total = self._accumulator
 
         def room() -> Sequence[Tensor]:

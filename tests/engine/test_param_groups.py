@@ -13,7 +13,7 @@ from ms_optim import AdamW, Lion, MultiStepLR, Muon, MuonRule, OneCycle, Optimiz
 from ms_optim.accuracy import reference
 from tests.optimizers.cases import OPTIMIZERS, SHAPES, references
 from tests.support import array, error, gradients, parameters, tensors
-from tests.training.nets import Linear, Mlp, batch, grads
+from tests.training.nets import Linear, Mlp, assert_same_bits, batch, grads, snapshot
 
 
 class Damped(Rule):
@@ -272,3 +272,30 @@ def test_cloned_state_is_float32_and_named_as_mindformers_names_it():
         (f"copy.{name}", shape, ms.float32) for name, shape in SHAPES.items()
     ]
     assert all((array(clone) == 1).all() for clone in clones)
+
+
+def test_a_resume_takes_the_saved_routes_unless_the_checkpoint_is_refused(tmp_path):
+    def build(by_network, width=10):
+        network = Mlp(norm=False, width=width)
+        params = network if by_network else network.trainable_params()
+        optimizer = Muon(params, adamw_lr_scale=0.1)
+        return TrainStep(
+            network, optimizer, schedule=OneCycle(0.001, 0.02, cycle_first_step_size=3)
+        )
+
+    saved, resumed, other = build(False), build(True), build(True, width=12)
+    assert resumed.optimizer.use_muon != saved.optimizer.use_muon
+    for index in range(4):
+        saved(*batch(index))
+        if index == 1:
+            saved.save_checkpoint(tmp_path)
+    with pytest.warns(UserWarning, match=r"second\.weight keeps the rule Muon"):
+        resumed.load_checkpoint(tmp_path)
+    for index in 2, 3:
+        resumed(*batch(index))
+    assert_same_bits(snapshot(resumed.network), snapshot(saved.network))
+    before = other.optimizer.summary()
+    with pytest.raises(ValueError, match="shape"):
+        other.load_checkpoint(tmp_path)
+    assert other.optimizer.summary() == before
+    other(*batch(0))

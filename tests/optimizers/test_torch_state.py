@@ -89,7 +89,7 @@ def test_each_setting_of_pytorchs_muon_that_differs_is_named():
         load_torch_state(Muon(params), theirs.state_dict(), NAMES[:2])
 
 
-def test_bfloat16_and_arrays_load_and_other_settings_and_counts_warn():
+def test_bfloat16_and_arrays_load_with_their_own_counts_and_other_settings_warn():
     params, _, (theirs,) = begun(torch.optim.AdamW, dtype=torch.bfloat16)
     saved = theirs.state_dict()
     expected = [saved["state"][n]["exp_avg"].float().numpy() for n in range(2)]
@@ -99,7 +99,7 @@ def test_bfloat16_and_arrays_load_and_other_settings_and_counts_warn():
     with pytest.warns(UserWarning, match="PyTorch") as caught:
         load_torch_state(ours, saved, NAMES)
     said = " ".join(str(warning.message) for warning in caught)
-    assert "down.bias has had 0 updates" in said
+    assert list(ours.step_counts().values()) == [5, 5, 0]
     assert "up.weight has weight_decay=0.0 here, and 0.01 in PyTorch" in said
     np.testing.assert_equal([array(m) for m in ours.exp_avg], [*expected, np.zeros(6)])
     assert int(ours.global_step) == 5

@@ -19,7 +19,7 @@ def record(groups: Collection[Group]) -> dict[str, Any]:
             {
                 "parameters": [param.name for param, _ in group.parameters],
                 "settings": _settings(group),
-                "constant": group.constant if group.is_constant else None,
+                "constant": None if group.source.scheduled else group.constant,
                 "factor": group.factor,
                 "changed": {
                     name: _as_json([group.first_values[name], value])
