@@ -21,6 +21,7 @@ _MODULES = {
         "Muon",
         "Optimizer",
         "Rule",
+        "MatrixOptimizer",
         "MatrixRule",
         "Slot",
         "AdamRule",

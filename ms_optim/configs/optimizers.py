@@ -8,9 +8,8 @@ from typing import Any
 import mindspore as ms
 from mindspore import nn
 
-from .. import checks, optimizers
-from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
-from ..optimizers import AdamWRule, MatrixRule, Optimizer, rule_named
+from .. import optimizers
+from ..optimizers import MatrixOptimizer, MatrixRule, Optimizer, rule_named
 from .reading import Section
 
 _ENGINE = (
@@ -126,7 +125,7 @@ def build(
             return getattr(optimizers, kind)(weights, **options)
         built = rule(**{key: options.pop(key) for key in own if key in options})
         if isinstance(built, MatrixRule):
-            return _with_adamw(network, built, **options)
+            return MatrixOptimizer(network, built, **options)
         return Optimizer(weights, built, **options)
 
 
@@ -153,26 +152,6 @@ def _arguments(rule: type) -> list[str]:
         if not any(p.kind is p.VAR_KEYWORD for p in found):
             break
     return names
-
-
-def _with_adamw(
-    network: nn.Cell,
-    rule: MatrixRule,
-    adamw_lr_scale: float = 1.0,
-    adamw_betas: Any = _MUONS_BETAS,
-    adamw_eps: float = _MUONS_EPS,
-    qk_clip_threshold: float = DEFAULT_THRESHOLD,
-    **options: Any,
-) -> nn.Optimizer:
-    """A rule for hidden matrices, beside the AdamW that Muon has for the other parameters."""
-    return MatrixOptimizer(
-        network,
-        rule,
-        fallback=AdamWRule(adamw_betas, adamw_eps),
-        fallback_lr_scale=checks.number("adamw_lr_scale", adamw_lr_scale),
-        qk_clip_threshold=qk_clip_threshold,
-        **options,
-    )
 
 
 def _sgd(params: Section, network: nn.Cell, rate: Any, memory: Mapping[str, Any]) -> nn.Optimizer:

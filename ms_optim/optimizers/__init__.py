@@ -6,6 +6,7 @@ from .adam import Adam, AdamRule, AdamWRule
 from .adamw import AdamW
 from .lamb import Lamb, LambRule
 from .lion import Lion, LionRule
+from .matrix import MatrixOptimizer
 from .muon import CautiousMuonRule, Muon, MuonRule, NorMuonRule
 from .torch_state import load_torch_state
 
@@ -19,6 +20,7 @@ __all__ = [
     "LambRule",
     "Lion",
     "LionRule",
+    "MatrixOptimizer",
     "MatrixRule",
     "Muon",
     "MuonRule",
