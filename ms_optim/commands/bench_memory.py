@@ -6,6 +6,7 @@ import select
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -16,7 +17,7 @@ from ms_optim.benchmarks import timing
 
 MIB = 1 << 20
 # For each job and model: its size, and the rows or windows of a batch.
-_SIZES: dict[str, dict[str, tuple[dict[str, int], int]]] = {
+_SIZES: dict[str, dict[str, tuple[dict[str, Any], int]]] = {
     "offload": {
         "residual": ({"width": 1024, "inner": 2048, "layers": 13}, 256),
         "gpt": ({"width": 768, "layers": 8, "heads": 12, "context": 64}, 4),
@@ -24,19 +25,37 @@ _SIZES: dict[str, dict[str, tuple[dict[str, int], int]]] = {
     "reduction": {
         "residual": ({"width": 64, "inner": 256, "layers": 15}, 65536),
         "gpt": ({"width": 128, "layers": 8, "heads": 4, "context": 64}, 256),
+        "transformer": ({"width": 128, "layers": 6, "heads": 4, "context": 64}, 64),
+        "resnet": ({"name": "resnet50", "side": 224}, 24),
     },
     "target": {
         "residual": ({"width": 64, "inner": 64, "layers": 32}, 65536),
         "gpt": ({"width": 32, "layers": 24, "heads": 1, "context": 16}, 7168),
+    },
+    "ascend": {
+        "residual": ({"width": 512, "inner": 2048, "layers": 16}, 32768),
+        "transformer": ({"width": 512, "layers": 16, "heads": 8, "context": 128}, 256),
     },
 }
 _CAP = 1300 * MIB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    jobs, models = (*_SIZES, "cap"), ("residual", "gpt")
-    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs, help="what to measure")
-    parser.add_argument("--models", nargs="+", choices=models, default=models, help="on what")
+    jobs, models = ("offload", "reduction", "target", "cap"), tuple(_SIZES["reduction"])
+    parser.add_argument(
+        "--jobs",
+        nargs="+",
+        choices=(*jobs, "leanest", "ascend"),
+        default=jobs,
+        help="what to measure; ascend is swap on the Ascend back end, without a device",
+    )
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        choices=models,
+        default=models[:2],
+        help="on what; resnet needs mindcv",
+    )
     parser.add_argument("--steps", type=int, default=5, help="timed steps of each process")
     parser.add_argument("--rows", type=int, help="rows or windows of a batch, in place of a job's")
     parser.add_argument("--scratch", help="a directory on the disk to measure")
@@ -49,9 +68,11 @@ def run(args: argparse.Namespace) -> int:
     results = timing.begin(args)
     for job in args.jobs:
         for model in args.models:
-            size, rows = _SIZES["reduction" if job == "cap" else job][model]
+            size, rows = _SIZES.get(job, {}).get(model) or _SIZES["reduction"][model]
             base = {"model": model, "size": size, "rows": given_rows or rows, "steps": args.steps}
-            runs = results[f"{job}, {model}"] = _runs(job, {**base, "directory": args.scratch})
+            base["directory"] = args.scratch
+            runs = _device_runs(base) if job == "ascend" else _runs(job, base)
+            results[f"{job}, {model}"] = runs
             print(f"{job}, {model}: {_verdict(job, *runs.values())}")
             for label, found in runs.items():
                 print(f"  {label}: {_line(found)}", flush=True)
@@ -59,12 +80,31 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _device_runs(base: dict[str, Any]) -> dict[str, Any]:
+    from ms_optim.benchmarks.memory_job import device_peak
+    from ms_optim.simulation import on_ascend
+
+    def peaks(*options: dict[str, Any]) -> list[Any]:
+        return on_ascend(*(partial(device_peak, base | own) for own in options))
+
+    recomputed, leanest, plain = peaks({"recompute": True}, {"swap": {}}, {})
+    target = plain["peak"] // 2
+    (half,) = peaks({"swap": {"target_memory": target}})
+    label = f"target of {target / MIB:.0f} MiB"
+    return {"all recomputed": recomputed, "leanest": leanest, "plain": plain, label: half}
+
+
 def _runs(job: str, base: dict[str, Any]) -> dict[str, Any]:
     """Both processes stay alive and take turns, so that they meet the same noise."""
-    cap = _CAP if job == "cap" else None
+    cap, more = _CAP if job == "cap" else None, {}
+    if job == "leanest":  # what a plain step takes beyond this is its activations'
+        with _Process({**base, "rows": 1}, None) as least:
+            least.step()
+            more["plain, with one row"] = least.result()
     with _Process({**base, "recompute": job == "target"}, cap) as before:
         options: dict[str, dict[str, Any]] = {
             "offload": {"offload": True},
+            "leanest": {"swap": {}},
             "reduction": {"swap": {"reduction_memory": 600 * MIB}},
             "target": {"swap": {"target_memory": before.latest.get("peak", 0) - 250 * MIB}},
             "cap": {"offload": True, "swap": {"target_memory": _CAP}},
@@ -74,7 +114,7 @@ def _runs(job: str, base: dict[str, Any]) -> dict[str, Any]:
                 before.step()
                 after.step()
             label = "all recomputed" if job == "target" else "plain"
-            return {label: before.result(), "managed": after.result()}
+            return {label: before.result(), "managed": after.result(), **more}
 
 
 class _Process:
@@ -120,11 +160,16 @@ class _Process:
         return {**self.latest, "seconds": median(self.times), "page_cache": self.page_cache}
 
 
-def _verdict(job: str, before: Any, after: Any) -> str:
+def _verdict(job: str, before: Any, after: Any, *more: Any) -> str:
+    if job == "ascend":
+        return f"the leanest plan peaks at {after['peak'] / before['peak']:.2f} of recomputing all"
     if job == "cap":
         return f"a process is killed above {_CAP // MIB} MiB"
     saved, ratio = before["peak"] - after["peak"], after["seconds"] / before["seconds"]
     asked = {"reduction": "600 asked", "target": "250 asked"}.get(job)
+    if job == "leanest":
+        activations = before["peak"] - more[0]["peak"]
+        asked = f"{saved / max(activations, 1):.0%} of {activations / MIB:.0f} MiB of activations"
     asked = asked or f"{saved / before['state']:.0%} of {before['state'] / MIB:.0f} MiB of state"
     return f"peak {saved / MIB:.0f} MiB lower ({asked}), step {ratio:.2f}x"
 
@@ -132,8 +177,10 @@ def _verdict(job: str, before: Any, after: Any) -> str:
 def _line(found: Any) -> str:
     if found is None:
         return "killed"
-    return (
-        f"peak {found['peak'] / MIB:.0f} MiB, page cache +{found['page_cache'] / MIB:.0f} MiB, "
-        f"{found['seconds']:.2f} s per step, loss {found['loss']:.7g}"
-        + (f"; {found['choices']}" if found["choices"] else "")
-    )
+    line = f"peak {found['peak'] / MIB:.0f} MiB"
+    if "seconds" in found:
+        line += (
+            f", page cache +{found['page_cache'] / MIB:.0f} MiB, "
+            f"{found['seconds']:.2f} s per step, loss {found['loss']:.7g}"
+        )
+    return f"{line}; {found['choices']}" if found["choices"] else line

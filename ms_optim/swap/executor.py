@@ -15,6 +15,7 @@ import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from .._mindspore.attributes import setting
+from .._mindspore.in_place import out_of_place
 from .._mindspore.scopes import RECOMPUTE, in_scope, recomputed_scope
 from ..training.gradients import Gradients, Objective
 from ..tuples import each
@@ -66,7 +67,7 @@ class Executor(nn.Cell):
     @contextmanager
     def rerouted(self) -> Iterator[None]:
         """Apply the policy to the blocks, and undo it afterwards."""
-        with ExitStack() as undo:
+        with out_of_place(), ExitStack() as undo:
             for cell, values in self._changes:
                 undo.enter_context(setting(cell, **values))
             yield
