@@ -107,8 +107,9 @@ def _plan(step: TrainStep) -> dict[str, str]:
 def device_peak(job: dict[str, Any]) -> dict[str, Any]:
     """For `on_ascend`: the allocator's peak, once the chosen plan has run beside the state."""
     step, batch = _build(job)
-    for _ in range(4):
-        step(*batch)
+    for _ in range(3):
+        step.backward(*batch)  # apart from the update, which is the leaner way without swap too
+        step.apply()
     return {"peak": device_memory().peak, **_plan(step)}
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -131,7 +131,7 @@ def _footprint(tensors: _Tensors, count: int, on_cpu: bool) -> Footprint:
     result = Footprint([BlockFootprint() for _ in range(count)])
     backward: set[str] = set()
     recomputed: dict[str, BlockFootprint] = {}
-    sources = defaultdict(set)  # by a token's node, the kinds of tensor that were written
+    sources: dict[str, list[tuple[str, int]]] = {}  # by a read, the tensor that was written
     needed: dict[tuple[str, int], int] = {}
     block = None
     for name, node in tensors.nodes.items():
@@ -140,9 +140,8 @@ def _footprint(tensors: _Tensors, count: int, on_cpu: bool) -> Footprint:
             backward.add(name)
         if node.scope.startswith(READ_SCOPE) and node.op_type in ("Custom", "MoveTo"):
             own = result.blocks[int(node.scope.removeprefix(READ_SCOPE))]
-            for write, _ in tensors.behind(node.input):
-                written = tensors.behind(tensors.nodes[write].input).items()
-                sources[name] |= {tensors.kind(source, size) for (source, _), size in written}
+            writes = (tensors.nodes[write] for write, _ in tensors.behind(node.input))
+            sources[name] = [key for write in writes for key in tensors.behind(write.input)]
             if name in backward:
                 block = recomputed[name] = own
             else:
@@ -162,14 +161,15 @@ def _footprint(tensors: _Tensors, count: int, on_cpu: bool) -> Footprint:
                 for key, size in read
                 if key[0] not in backward or (is_gradient and key[0] in recomputed)
             }
-    kinds = {tensors.kind(name, size) for (name, _), size in needed.items()}
+    twins = {tensors.kind(name, size) for (name, _), size in needed.items() if name in recomputed}
     for (name, _), size in needed.items():
         if name not in recomputed:
             result.fixed[tensors.nodes[name].op_type, ACTIVATIONS] += size
         elif name not in sources:
             recomputed[name].intermediate += size
             recomputed[name].freed += size
-        elif sources[name] and not sources[name] & kinds:  # or else it has been counted already
+        # An input may be the batch, or have been counted as what the block before it needs.
+        elif any(k not in needed and tensors.kind(k[0], size) not in twins for k in sources[name]):
             recomputed[name].freed += size
     return result
 

@@ -1,4 +1,5 @@
 import os
+import re
 import warnings
 
 import mindspore as ms
@@ -7,6 +8,7 @@ import pytest
 from mindspore import Tensor, nn, ops
 
 from ms_optim import AdamW, SwapConfig, SwapManager, SwapRunningStage, TrainStep
+from ms_optim.benchmarks.memory_job import Residual
 from ms_optim.swap import manager as manager_module
 from tests.support import normal
 from tests.training.nets import assert_same_bits, snapshot
@@ -102,6 +104,43 @@ def test_what_a_cells_own_bprop_reads_is_recomputed():
     assert manager.report().splitlines()[2].split()[3] == "1.5"
 
 
+class Doubled(nn.Cell):
+    def construct(self, x):
+        return ops.tanh(x + ops.sin(x))
+
+
+class DoubledInPlace(nn.Cell):
+    def construct(self, x):
+        x += ops.sin(x)
+        return ops.tanh(x)
+
+
+def test_an_augmented_assignment_is_recomputed_like_any_sum():
+    plain, _ = build(Doubled)
+    step, manager = build(DoubledInPlace, SwapConfig())
+    losses = train(step, manager, 2, rows=4096)
+    np.testing.assert_allclose(losses, train(plain, None, 2, rows=4096), atol=1e-6)
+    # The gradients read 4096 × 32 floats thrice: the sine's input, and the output of each tanh.
+    assert manager.report().splitlines()[2].split()[3] == "1.5"
+
+
+class Transposed(nn.Cell):
+    def construct(self, x):
+        x = ops.transpose(ops.sin(ops.transpose(x, (1, 0))), (1, 0))
+        return ops.transpose(
+            ops.neg(ops.transpose(ops.neg(x).reshape(32, -1), (1, 0))), (1, 0)
+        ).reshape(-1, 32)
+
+
+def test_blocks_that_recomputing_would_enlarge_are_kept_and_the_operator_is_named():
+    step, manager = build(Transposed, SwapConfig())
+    with pytest.warns(UserWarning, match="3 of the 3 blocks are kept.*Transpose's index tables"):
+        train(step, manager, 1, rows=4096)
+    assert manager.choices == ("keep",) * 3
+    # Four calls, each with four Transposes and their gradients, at 8 bytes for 4096 × 32 elements.
+    assert re.search(r"Transpose +index tables +32\.0", manager.report())
+
+
 def test_blocks_may_share_a_cell_with_its_own_bprop():
     shared = OwnGradient()
     plain, _ = build(OwnGradient)
@@ -161,6 +200,19 @@ def test_a_peak_above_the_target_is_reported_once(monkeypatch):
     with pytest.warns(UserWarning, match="peaked at 2048 MiB, above.*1024 MiB") as caught:
         train(step, manager, 3)
     assert sum("peaked" in str(warning.message) for warning in caught) == 1
+
+
+def test_a_reduction_that_the_measured_peak_belies_is_reported(monkeypatch):
+    network = Residual(WIDTH, 4 * WIDTH, 4)
+    step = TrainStep(network, AdamW(network.trainable_params()))
+    manager = SwapManager(step, network.blocks, SwapConfig(1, 2, reduction_memory=1 << 20))
+    peak = lambda: 0 if step.loss is None else max(step.global_steps, 1) << 30  # noqa: E731
+    monkeypatch.setattr(manager_module, "peak_resident", peak)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*cannot be met")
+        train(step, manager, 1, rows=1 << 15)
+    with pytest.warns(UserWarning, match="peaked at 2048 MiB, above.*reduction_memory"):
+        train(step, manager, 1, rows=1 << 15)
 
 
 def test_under_set_inputs_only_a_larger_batch_starts_over(monkeypatch):
