@@ -46,7 +46,7 @@ def _starts(widths: tuple[int, ...]) -> tuple[int, ...]:
 def overwrite(target: Tensor, values: Tensor) -> None:
     """Set a tensor in place. After `set_data`, a compiled branch would keep the old memory."""
     if isinstance(target, InFile) or target.has_init:
-        target.set_data(values)
+        target.set_data(values.move_to("CPU"))  # or offloaded state would follow it to the device
     elif target.dtype == ms.bfloat16 or ms.get_context("device_target") != "CPU":
         with no_grad():
             target.copy_(values)

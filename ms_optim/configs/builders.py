@@ -44,10 +44,11 @@ def schedule(kind: str, params: Section, rate: float) -> nn.Cell:
 
 
 def offload(section: Section) -> Offload:
-    """From the keys `budget` and `directory`."""
-    section.allow(("budget", "directory"))
+    """From the keys `budget`, `directory` and `masters`."""
+    section.allow(("budget", "directory", "masters"))
+    masters = section.flag("masters")
     with section.blamed():
-        return Offload(section.get("budget", "all"), section.text("directory"))
+        return Offload(section.get("budget", "all"), section.text("directory"), masters)
 
 
 def swap(section: Section, network: nn.Cell) -> tuple[list[nn.Cell], SwapConfig]:

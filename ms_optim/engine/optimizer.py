@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, TypedDict
@@ -28,7 +28,7 @@ from .graph import scaled
 from .grouped import GroupedOptimizer
 from .plan import Choice, Entry, summarize
 from .rule import UNDECLARED, Rule, check_rule, needs_python
-from .state import Counts, State, StateSlot, Storage, choose_dtype, mark_as_clone
+from .state import Counts, Partition, State, StateSlot, Storage, choose_dtype, mark_as_clone
 from .update import Update
 
 _check_in_graph = ops.constexpr(arguments.gradients, reuse_result=False, check=False)
@@ -64,7 +64,7 @@ class Optimizer(GroupedOptimizer):
         model: A `MuonModel`, which says how parameters are sharded and split.
         network: The network of `params`, so that they too are routed by what its layers are.
         backend: "auto", "native" or "graph".
-        offload: An `Offload`, to keep the moments in a file, or on an accelerator in host memory.
+        offload: An `Offload`, to keep the state in a file, or on an Ascend in host memory.
         state_dtype: "float32"; "bfloat16"; "auto" for bfloat16 beside bfloat16 parameters, and
             else float32; or "parameter" for each parameter's own type.
         shard_state: Data-parallel replicas divide the parameters' state and work among them.
@@ -89,6 +89,7 @@ class Optimizer(GroupedOptimizer):
     _defaults: tuple[Any, Any]  # the rate and the decay of a group that has none of its own
     _group_keys: tuple[str, ...] = ("rule",)
     _prefixes: Mapping[str, str] = MappingProxyType({})  # other names for some slots
+    _partition: Callable[[], Partition] = staticmethod(Partition)
 
     @arguments.shows_keywords()
     def __init__(
@@ -129,7 +130,9 @@ class Optimizer(GroupedOptimizer):
             entries=(),
             _described=described,
             _routes={} if network is None else route_network(network),
-            _storage=Storage(choose_dtype(state_dtype), masters, offload, self._prefixes),
+            _storage=Storage(
+                choose_dtype(state_dtype), masters, offload, self._prefixes, self._partition
+            ),
             _defaults=(learning_rate, weight_decay),
             _decays_all=checks.flag("decay_norms_and_biases", decay_norms_and_biases),
             _loss_scale=checks.number("loss_scale", loss_scale, positive=True),
@@ -471,6 +474,11 @@ def _checked_offload(offload: Any, backend: str) -> Offload | None:
         raise ValueError(
             "offload (or swap) needs the native back end on CPU, or an Ascend, but this optimizer "
             f"runs on the graph back end on {device}"
+        )
+    if offload is not None and device != "Ascend" and offload.masters:
+        raise ValueError(
+            f"masters can be offloaded only on an Ascend; on {device}, use Offload without "
+            "masters=True, which moves the moments"
         )
     return offload
 

@@ -6,8 +6,8 @@ Its Parameters are named as MindFormers names its own.
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import mindspore as ms
@@ -49,6 +49,19 @@ class StateSlot:
 
 
 @dataclass(frozen=True)
+class Partition:
+    """What auto-parallel will do with parameters whose layouts the plan does not need.
+
+    Attributes:
+        shards: Into how many it cuts each, by name.
+        dropped: The names of those of other pipeline stages.
+    """
+
+    shards: Mapping[str, int] = field(default_factory=dict)
+    dropped: Collection[str] = ()
+
+
+@dataclass(frozen=True)
 class Storage:
     """How state is kept.
 
@@ -61,6 +74,7 @@ class Storage:
     master_weights: bool
     offload: Offload | None
     renamed: Mapping[str, str]
+    partition: Callable[[], Partition]
 
     def beside(self, dtype: Any) -> Any:
         """The type of the slots of a parameter of this type."""
@@ -124,6 +138,7 @@ class State:
         slots: All state that this rank keeps.
         names: The names of each parameter's state, whichever rank keeps it.
         file: The scratch file, if some moment is offloaded to one.
+        on_host: The names of the state that is offloaded to the host's memory.
         status: With a file, the errno of a read or write that failed.
     """
 
@@ -141,7 +156,7 @@ class State:
         own = [entry for entry in entries if entry.updated_here]
         wanted = {entry.index: self._wanted(entry) for entry in own}
         _warn_of_float16([moment for pairs in wanted.values() for _, moment in pairs])
-        self._offload([(entry, moment) for entry in own for _, moment in wanted[entry.index]])
+        self._offload(own, [(entry, moment) for entry in own for _, moment in wanted[entry.index]])
         self.moments = tuple(
             tuple(self._per_entry(entry, *pair) for pair in wanted.get(entry.index, ()))
             for entry in entries
@@ -152,7 +167,7 @@ class State:
             for slot in slots
         }
         self.masters = ParameterTuple(
-            self._per_entry(entry, _MASTER, Moment(f"{_MASTER}.{entry.name}", tuple(param.shape)))
+            self._per_entry(entry, _MASTER, self._master(entry))
             if entry.updated_here and self._has_master(entry)
             else param
             for param, entry in zip(params, entries)
@@ -167,6 +182,16 @@ class State:
         if self.status is not None and (code := int(self.status.asnumpy()[0])):
             raise self.file.error(code, INCOMPLETE)
 
+    def shards(self, entry: Entry) -> int:
+        """Into how many shards auto-parallel will cut this parameter, or 1 if that is unknown."""
+        if not shapes_are_global():
+            return 1
+        return self._partition.shards.get(entry.name, entry.layout.shards)
+
+    @cached_property
+    def _partition(self) -> Partition:
+        return self._storage.partition() if shapes_are_global() else Partition()
+
     def _names(self, entry: Entry) -> list[str]:
         others = [*[_MASTER] * self._has_master(entry), *entry.matrix_slots]
         moments = [moment.name for _, moment in self._wanted(entry)]
@@ -174,6 +199,9 @@ class State:
 
     def _has_master(self, entry: Entry) -> bool:
         return self._storage.master_weights and entry.dtype != ms.float32
+
+    def _master(self, entry: Entry) -> Moment:
+        return Moment(f"{_MASTER}.{entry.name}", tuple(self.weights[entry.index].shape))
 
     def _wanted(self, entry: Entry) -> list[tuple[Slot, Moment]]:
         shapes = entry.rule.state_shapes(tuple(self.weights[entry.index].shape))
@@ -183,21 +211,33 @@ class State:
             for slot, shape in zip(slots_of(entry.rule, "entry"), shapes)
         ]
 
-    def _offload(self, wanted: Sequence[tuple[Entry, Moment]]) -> None:
+    def _offload(self, own: Sequence[Entry], wanted: Sequence[tuple[Entry, Moment]]) -> None:
         offload = self._storage.offload
         self.file: Any = None
         self.status: Any = None
         self._in_file: dict[str, Parameter] = {}
-        self._on_host: set[str] = set()
+        self.on_host: set[str] = set()
         if offload is not None and on_cpu():
             self.file, self._in_file = place_moments([moment for _, moment in wanted], offload)
             if self.file is not None:
                 self.status = Parameter(Tensor([0], ms.int32), "offload_status", False)
         elif offload is not None:
-            # A parameter whose layout only the compiler knows counts at its whole size.
-            parts = [entry.layout.shards if shapes_are_global() else 1 for entry, _ in wanted]
-            sizes = [moment.nbytes // n for (_, moment), n in zip(wanted, parts)]
-            self._on_host = {wanted[i][1].name for i in offload.choose(sizes, *pipeline_stage())}
+            masters = [(e, self._master(e)) for e in own if offload.masters and self._has_master(e)]
+            per_matrix = [
+                (entry, Moment(f"{slot}.{entry.name}", layout.local_shape))
+                for entry in own
+                for slot in entry.matrix_slots
+                if (layout := matrix_state_layout(entry, slot)) and not is_mirrored(entry, slot)
+            ]
+            sizes = {x.name: self._bytes_here(e, x) for e, x in (*wanted, *per_matrix, *masters)}
+            names, chosen = list(sizes), offload.choose(list(sizes.values()), *pipeline_stage())
+            self.on_host = {names[index] for index in chosen}
+
+    def _bytes_here(self, entry: Entry, moment: Moment) -> int:
+        if entry.name in self._partition.dropped:
+            return 1  # and not 0, so that "all" is all
+        is_cut = moment.shape == tuple(self.weights[entry.index].shape)
+        return moment.nbytes // (self.shards(entry) if is_cut else 1)
 
     def _per_entry(self, entry: Entry, slot: Slot, moment: Moment) -> Parameter:
         param, layout = self.weights[entry.index], entry.state_layout
@@ -226,7 +266,7 @@ class State:
         if state is None and earlier is not None and not isinstance(earlier, InFile):
             state = earlier
         elif state is None:
-            state = _filled(moment, initial(), "CPU" if moment.name in self._on_host else None)
+            state = _filled(moment, initial(), "CPU" if moment.name in self.on_host else None)
         if earlier is not None and state is not earlier:  # a new file takes the old one's place
             overwrite(state, earlier.data)
         self.slots.append(StateSlot(state, layout, initial))

@@ -10,6 +10,7 @@ from mindspore import Tensor, nn, ops
 
 from .. import aclnn, checks
 from ..native.plan import has_kernel
+from ..offload.host import prevent_inlining, release_copies
 from ..offload.moments import InFile
 from ..parallel.local import Anchor
 from ..parallel.owners import in_turns
@@ -59,7 +60,10 @@ class Update(nn.Cell):
 
         rest = self._in_graph(rest)
         plain = [entry for entry in rest if not entry.needs_matrices]
-        turns = in_turns([entry.layout.local_shape for entry in plain], bucket_size)
+        self.uses_host = bool(state.on_host)
+        # The device's copies of a bucket's state about double what it holds.
+        room = max(bucket_size // 2, 1) if self.uses_host else bucket_size
+        turns = in_turns([entry.layout.local_shape for entry in plain], room)
         self.buckets = tuple(Bucket([plain[n] for n in turn], state) for turn in turns)
         # The kernel's directions follow the gradients, and stand in for their parameters'.
         places = {entry.index: len(state.weights) + n for n, entry in enumerate(in_file)}
@@ -94,12 +98,16 @@ class Update(nn.Cell):
             each(aclnn.assign, self.momenta, pick(values, self.momentum_places))
         values = values + self.no_decay
         for bucket in self.buckets:
-            zero = ops.depend(
-                zero, bucket.update(pick(grads, bucket.indices), values, step, factor, zero)
-            )
+            done = bucket.update(pick(grads, bucket.indices), values, step, factor, zero)
+            zero = self.after_bucket(ops.depend(zero, done))
         for stage, sources in zip(self.rounds, self.sources):
-            zero = stage(each(ops.partial(pick, grads), sources), values, step, factor, zero)
-        return ops.depend(zero, aclnn.assign(self.global_step, ops.depend(count, zero)))
+            done = stage(each(ops.partial(pick, grads), sources), values, step, factor, zero)
+            zero = self.after_bucket(done)
+        zero = ops.depend(zero, aclnn.assign(self.global_step, ops.depend(count, zero)))
+        return prevent_inlining(zero) if self.uses_host else zero
+
+    def after_bucket(self, done: Tensor) -> Tensor:
+        return release_copies(done) if self.uses_host else done
 
 
 def _is_native(entry: Entry, state: State) -> bool:

@@ -12,21 +12,24 @@ from ..files import PathLike
 
 @dataclass(frozen=True)
 class Offload:
-    """Keep an optimizer's moments in a file, and stream them through each update.
+    """Keep an optimizer's state in a file on CPU, and in the host's memory on an Ascend.
 
     Attributes:
         budget: The GiB of state to move, or "all"; or a list with one of these per pipeline stage.
         directory: Where the file lies. By default the system's temporary directory.
+        masters: On an Ascend, the masters of half-precision weights move too, after the rest.
     """
 
     budget: float | str | Sequence[float | str]
     directory: PathLike | None = None
+    masters: bool = False
 
     def __post_init__(self) -> None:
         if not self._budgets():
             raise ValueError("the offload budget is an empty list; give GiB for each stage")
         if self.directory is not None and not isinstance(self.directory, str | os.PathLike):
             raise TypeError(f"the offload directory must be a path, but got {self.directory!r}")
+        checks.flag("masters", self.masters)
 
     def choose(self, sizes: Sequence[int], stage: int = 0, stages: int = 1) -> list[int]:
         """The indices of the tensors to move: in order, each one whose bytes still fit."""

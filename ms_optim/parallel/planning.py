@@ -73,6 +73,13 @@ def plan_layouts(
     return tuple(layouts)
 
 
+def count_shards(param: Parameter, cuts: Sequence[int]) -> int:
+    """Under auto-parallel, the shards of a parameter whose layer cuts its dimensions so often."""
+    shape = tuple(size // parts for size, parts in zip(param.shape, cuts))
+    layout = replace(ShardLayout.whole(shape), tp=math.prod(cuts))
+    return _cut_as_the_compiler(param, layout).shards
+
+
 def _tp_size(model: Any) -> int:
     config = model.get_gpt_transformer_config()
     tp = checks.integer("tensor_model_parallel_size", config.tensor_model_parallel_size)

@@ -159,7 +159,7 @@ PRODUCTS = _by_name(
 )
 _ELEMENTWISE = _by_name(
     {
-        "Cast Identity TensorMove Contiguous Clone ScalarToTensor TupleToTensor": _first,
+        "Cast Identity TensorMove MoveTo Contiguous Clone ScalarToTensor TupleToTensor": _first,
         "TensorToScalar": lambda x: x.item(),
         "Add": np.add,
         "Sub": np.subtract,

@@ -14,7 +14,7 @@ from ...offload import Offload
 from . import floor
 from . import keys as yaml_keys
 from .model import Adapter, is_stock
-from .running import check_state_follows
+from .running import check_state_follows, trainers_partition
 from .state import MasterReloading
 
 _OWN_KEYS = ("swap", "per_head", "qk_clip_enabled", "adamw_include", "eps")
@@ -33,6 +33,8 @@ class Muon(MasterReloading, optimizers.Muon):
         adamw_include: Patterns of the matrices that get AdamW, in place of the model's choice.
         eps: The least norm that a matrix is divided by before the iteration.
     """
+
+    _partition = staticmethod(trainers_partition)
 
     def __init__(self, params: Any, *args: Any, **keys: Any) -> None:
         signature = inspect.signature(optimizers.Muon)
@@ -77,6 +79,7 @@ class AdamW(MasterReloading, optimizers.AdamW):
     """`ms_optim.AdamW` from a YAML's keys."""
 
     schedule_lag = 1  # with use_fused, MindFormers reads its schedules one update late
+    _partition = staticmethod(trainers_partition)
 
     def __init__(self, params: Any, *args: Any, **keys: Any) -> None:
         keys = yaml_keys.arguments(keys)

@@ -1,16 +1,32 @@
-"""The features of a running MindFormers job that would leave an optimizer's state behind."""
+"""What a running MindFormers job does to an optimizer's state: cuts it, or leaves it behind."""
 
+import inspect
 import sys
+import traceback
 import warnings
 
 from ...engine.optimizer import Optimizer
 from ...engine.rule import slots_of
-from ...engine.state import is_mirrored
+from ...engine.state import Partition, is_mirrored
+from ...offload.moments import pipeline_stage
 from ...parallel import world_size
+from . import shards
 from .config import MODEL, get
+from .model import is_stock
 
 # Relocation moves the first two by name. A master follows its weight at the next update.
 _RELOCATED = ("adam_m", "adam_v", "master")
+
+
+def trainers_partition() -> Partition:
+    """That of the model whose Trainer is building an optimizer. It gives AdamW no `model`."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "create_optimizer_scheduler":
+            model = getattr(frame.f_locals.get("self"), "real_model", None)
+            if is_stock(model):
+                others = shards.of_other_stages(model, pipeline_stage()[0])
+                return Partition(shards.shards_by_name(model), others)
+    return Partition()
 
 
 def check_state_follows(optimizer: Optimizer) -> None:

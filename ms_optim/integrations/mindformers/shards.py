@@ -4,6 +4,7 @@ from typing import Any
 
 from ...model import Shard
 from ...parallel import groups
+from ...parallel.planning import count_shards
 
 # MindFormers' Muon keeps these out of optimizer parallelism. So does ours, or that Muon's
 # checkpoints, which hold each rank's shards, would not fit.
@@ -34,6 +35,22 @@ def cuts_by_name(model: Any) -> dict[str, tuple[int, ...]]:
         if hasattr(cell, "max_logits_val"):
             cuts[cell.max_logits_val.name] = (tp,)
     return cuts
+
+
+def shards_by_name(model: Any) -> dict[str, int]:
+    """Into how many shards the compiler cuts each parameter, optimizer parallelism included."""
+    cuts = cuts_by_name(model)
+    return {param.name: count_shards(param, cuts[param.name]) for param in model.get_parameters()}
+
+
+def of_other_stages(model: Any, stage: int) -> frozenset[str]:
+    """The names of the parameters that the compiler drops in this stage of a pipeline."""
+    stages: dict[str, int] = {}
+    for _, cell in model.cells_and_names():
+        if (own := cell.pipeline_stage) is not None:
+            for param in cell.get_parameters():  # the first of its stages keeps a shared one
+                stages[param.name] = min(own, stages.get(param.name, own))
+    return frozenset(name for name, own in stages.items() if own != stage)
 
 
 def keep_out_of_op(model: Any) -> None:
