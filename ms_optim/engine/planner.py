@@ -13,7 +13,7 @@ from ..model.cuts import Cut
 from ..model.routing import Route, is_statistic
 from ..parallel import ShardLayout, plan_layouts, shapes_are_global
 from ..parallel.agreement import Facts, agree
-from ..parallel.owners import assign_keepers, assign_owners, matrix_shape
+from ..parallel.owners import assign_owners, assign_replica_groups, matrix_shape
 from .arguments import GROUP_KEYS, Group
 from .hyperparameters.groups import GroupRule
 from .plan import Choice, Entry, Piece
@@ -200,7 +200,7 @@ def _replica_groups(entries: Sequence[Entry]) -> dict[str, range]:
         )
     shared = [e for e in entries if e.rule is not None and len(e.layout.replicas) > 1]
     sizes = [sum(map(math.prod, e.rule.state_shapes(e.layout.local_shape))) for e in shared]
-    groups = assign_keepers([e.layout for e in shared], [e.cost for e in shared], sizes)
+    groups = assign_replica_groups([e.layout for e in shared], [e.cost for e in shared], sizes)
     return {entry.name: ranks for entry, ranks in zip(shared, groups)}
 
 

@@ -1,4 +1,8 @@
-"""QK-clip (Kimi K2) for declared attention layers."""
+"""QK-clip (Kimi K2), on each rank's own rows.
+
+A head whose largest logit S is above the threshold has γ = threshold/S, and any other 1. All layers
+share one table of factors, so a weight costs a look-up and a product, and is never gathered.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +20,34 @@ from ..tuples import each, pick
 from .attention import Rows
 
 
+def factors(largest: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Graph code: the table's parts, which are 1, √γ and γ for each head."""
+    ones = ops.ones_like(largest)
+    above = ops.logical_and(largest > threshold, ops.isfinite(largest))
+    gamma = ops.select(above, threshold / largest, ones)
+    return ones, ops.sqrt(gamma), gamma
+
+
+def places(rows: Rows, heads: int, start: int, parts: int, width: int) -> np.ndarray:
+    """Where each row's factor is in the table.
+
+    The logits are those of `parts` ranks, `width` each, with the layer's `heads` from `start` on.
+    """
+    part, head = np.divmod(rows.heads, heads)
+    return (rows.powers * parts + part % parts) * width + start + head
+
+
+def lookup(whole: np.ndarray, layout: ShardLayout, axis: int = 0) -> Tensor:
+    """This rank's part of a parameter's `places`, in a shape that broadcasts over its shard."""
+    shape = [-1 if n == axis else 1 for n in range(len(layout.local_shape))]
+    return Tensor(whole[layout.slices[axis]].astype(np.int32).reshape(shape))
+
+
+def scaled(table: Tensor, shard: Tensor, lookup: Tensor) -> Tensor:
+    """Graph code: each row times its factor."""
+    return shard * aclnn.take(table, lookup)
+
+
 @dataclass(frozen=True)
 class Layer:
     """One attention layer: its heads, its recorder, and its weights and biases by name."""
@@ -26,11 +58,7 @@ class Layer:
 
 
 class HeadScales(nn.Cell):
-    """`scales(threshold, names, weights)` gives the clipped weights, and resets the recorders.
-
-    γ is threshold/S for a head whose largest logit S is above the threshold, and otherwise 1. Each
-    output looks its factor up in one table of 1, √γ and γ for all heads.
-    """
+    """`scales(threshold, names, weights)` gives the clipped weights, and resets the recorders."""
 
     def __init__(
         self, layers: Sequence[Layer], layouts: Mapping[str, ShardLayout], tp: int
@@ -47,20 +75,16 @@ class HeadScales(nn.Cell):
         lookups, views = [], []
         for layer, start in zip(layers, starts):
             for name, rows in layer.rows.items():
-                part, head = np.divmod(rows.heads, layer.recorder.heads)
-                places = rows.powers * self.parts * width + part * width + start + head
-                layout, shape = layouts[name], [1] * len(layouts[name].local_shape)
-                shape[rows.axis] = -1
-                own = places[layout.slices[rows.axis]].astype(np.int32).reshape(shape)
-                lookups.append(Tensor(own))
-                views.append(LocalView([name], [layout]))
+                whole = places(rows, layer.recorder.heads, start, self.parts, width)
+                lookups.append(lookup(whole, layouts[name], rows.axis))
+                views.append(LocalView([name], [layouts[name]]))
         self.lookups, self.views, self.anchor = tuple(lookups), tuple(views), Anchor()
         self.names = tuple(name for layer in layers for name in layer.rows)
 
     def construct(self, threshold: Tensor, names: tuple[str, ...], weights: Any) -> Any:
-        table, places = self.table(threshold, weights[0].value()), _places(self.names, names)
-        own = pick(self.lookups, places), pick(self.views, places)
-        return each(ops.partial(_scaled, table), weights, *own)
+        table, chosen = self.table(threshold, weights[0].value()), _indices(self.names, names)
+        own = pick(self.lookups, chosen), pick(self.views, chosen)
+        return each(ops.partial(_scaled_whole, table), weights, *own)
 
     def table(self, threshold: Tensor, after: Any) -> Tensor:
         largest = self.anchor(ops.concat(self.running))
@@ -68,20 +92,17 @@ class HeadScales(nn.Cell):
             by_rank = self.gather(largest, after).reshape(-1, self.parts * largest.shape[0])
             largest = ops.amax(by_rank, 0)
         each(ops.partial(_reset, largest), self.own, self.running, self.latest)
-        ones = ops.ones_like(largest)
-        above = ops.logical_and(largest > threshold, ops.isfinite(largest))
-        gamma = ops.select(above, threshold / ops.select(above, largest, ones), ones)
-        return ops.concat((ones, ops.sqrt(gamma), gamma))
+        return ops.concat(factors(largest, threshold))
 
 
 @ops.constexpr(reuse_result=False)
-def _places(known: tuple[str, ...], names: tuple[str, ...]) -> tuple[int, ...]:
+def _indices(known: tuple[str, ...], names: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(map(known.index, names))
 
 
-def _scaled(table: Tensor, weight: Tensor, lookup: Tensor, view: Any) -> Tensor:
+def _scaled_whole(table: Tensor, weight: Tensor, lookup: Tensor, view: Any) -> Tensor:
     (shard,) = view.local(table, (weight,))
-    return view.whole(table, (shard * aclnn.take(table, lookup),))[0]
+    return view.whole(table, (scaled(table, shard, lookup),))[0]
 
 
 def _reset(largest: Tensor, start: int, running: Any, latest: Any) -> Tensor:

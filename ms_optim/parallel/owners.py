@@ -11,7 +11,7 @@ import numpy as np
 
 from .layout import ShardLayout
 
-# For each rank or team, the positions that it works on at one time.
+# For each rank or replica group, the positions that it works on at one time.
 Round = dict[int, list[int]]
 
 # The compiler's work on a tuple grows with the square of its length. The first limit is for the
@@ -42,8 +42,8 @@ def assign_owners(
     owners = [0] * len(layouts)
     for position in sorted(range(len(layouts)), key=lambda i: -costs[i]):
         layout = layouts[position]
-        team = 1 if layout.gathered else layout.shards
-        loads = [_by_team(load, layout, team) for load in (total, by_kind[kinds[position]])]
+        size = 1 if layout.gathered else layout.shards
+        loads = [_by_group(load, layout, size) for load in (total, by_kind[kinds[position]])]
         choice = int(np.lexsort([load.max(axis=1) for load in loads])[0])
         for load in loads:
             load[choice] += costs[position]
@@ -51,30 +51,30 @@ def assign_owners(
     return tuple(owners)
 
 
-def assign_keepers(
+def assign_replica_groups(
     layouts: Sequence[ShardLayout], costs: Sequence[float], sizes: Sequence[int]
 ) -> tuple[range, ...]:
     """For `shard_state`: the group of ranks that keeps each position's state and updates it.
 
-    Work and state are balanced together: the position with the largest share of either goes
-    first, to the group whose larger share is then the least.
+    Work and state are balanced together: the position with the largest fraction of either goes
+    first, to the group whose larger fraction is then the least.
     """
     work = [
         cost / layout.shards if layout.gathered else cost for layout, cost in zip(layouts, costs)
     ]
-    shares = np.array([work, sizes], float).T
-    shares /= np.maximum(shares.sum(axis=0), 1)
+    fractions = np.array([work, sizes], float).T
+    fractions /= np.maximum(fractions.sum(axis=0), 1)
     loads = np.zeros((max((layout.ranks.stop for layout in layouts), default=0), 2))
-    keepers = [range(0)] * len(layouts)
-    for position in np.argsort(-shares.max(axis=1), kind="stable"):
+    chosen = [range(0)] * len(layouts)
+    for position in np.argsort(-fractions.max(axis=1), kind="stable"):
         layout = layouts[position]
-        teams = _by_team(loads, layout, layout.shards)
+        by_group = _by_group(loads, layout, layout.shards)
         # Only what it adds to counts: a bias has no work, and may go to the busiest rank.
-        after = (teams.max(axis=1) + shares[position]) * (shares[position] > 0)
+        after = (by_group.max(axis=1) + fractions[position]) * (fractions[position] > 0)
         choice = int(np.lexsort([after.sum(axis=1), after.max(axis=1)])[0])
-        teams[choice] += shares[position]
-        keepers[position] = layout.ranks[choice * layout.shards :][: layout.shards]
-    return tuple(keepers)
+        by_group[choice] += fractions[position]
+        chosen[position] = layout.ranks[choice * layout.shards :][: layout.shards]
+    return tuple(chosen)
 
 
 def plan_rounds(
@@ -129,6 +129,6 @@ def _take(queue: deque[int], shapes: Sequence[tuple[int, ...]], room: int, most:
     return taken
 
 
-def _by_team(loads: np.ndarray, layout: ShardLayout, team: int) -> np.ndarray:
-    """A view of the loads of the layout's ranks, with a row for each team of consecutive ones."""
-    return loads[layout.ranks.start : layout.ranks.stop].reshape(-1, team, *loads.shape[1:])
+def _by_group(loads: np.ndarray, layout: ShardLayout, size: int) -> np.ndarray:
+    """A view of the loads of the layout's ranks, with a row for each group of consecutive ones."""
+    return loads[layout.ranks.start : layout.ranks.stop].reshape(-1, size, *loads.shape[1:])

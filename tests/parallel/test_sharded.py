@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ms_optim.parallel import ShardLayout
-from ms_optim.parallel.owners import assign_keepers, assign_owners, plan_rounds
+from ms_optim.parallel.owners import assign_owners, assign_replica_groups, plan_rounds
 from tests.msrun import msrun
 from tests.parallel import replicated_worker
 from tests.parallel import sharded_worker as worker
@@ -49,7 +49,7 @@ def test_replicas_that_shard_their_state_match_one_process(world, tmp_path, libr
 def test_keepers_get_even_shares_of_both_work_and_state(shapes, world):
     layouts = [ShardLayout(shape, 0, range(world)) for shape in shapes]
     costs, sizes = [r * c * min(r, c) for r, c in shapes], [r * c for r, c in shapes]
-    ranks = [team.start for team in assign_keepers(layouts, costs, sizes)]
+    ranks = [group.start for group in assign_replica_groups(layouts, costs, sizes)]
     for weights in (costs, sizes):
         assert np.bincount(ranks, weights).max() <= 1.35 / world * sum(weights)
 

@@ -1,10 +1,5 @@
-"""QK-clip for MindFormers' attention layers, on each rank's own rows.
+"""QK-clip for MindFormers' attention layers: their logits, in one reduction, and their norms."""
 
-All layers share one reduction of their logits and one table of factors. A weight then costs a
-look-up and a product, and is never gathered or split.
-"""
-
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -13,7 +8,8 @@ import numpy as np
 from mindspore import ParameterTuple, Tensor, ops
 
 from ... import aclnn
-from ...model.attention import FULL, ROOT, UNCHANGED
+from ...model.attention import UNCHANGED
+from ...model.clip import factors, lookup, places, scaled
 from ...parallel import ShardLayout, groups
 from ...parallel.local import Anchor, LocalView
 from ...tuples import each
@@ -24,8 +20,7 @@ from .layers import Heads
 class Clip:
     """`clip(weights, threshold)` gives the clipped values of the parameters of `layouts`.
 
-    A head whose largest logit S is above the threshold has γ = threshold/S, and any other 1. The
-    gains of a norm that all heads share are scaled by the layer's least γ.
+    The gains of a norm that all heads share are scaled by the layer's least γ.
 
     Args:
         layouts: That of each parameter to scale, by name.
@@ -44,12 +39,17 @@ class Clip:
             self.reduce = ops.AllReduce(ops.ReduceOp.MAX, groups.group_name(of_logits.replicas))
         if tp > 1 and (self.has_gains or not _heads_are_local(layers, layouts, heads)):
             self.gather = ops.AllGather(groups.group_name(of_logits.group))
-        self.grid = (1 if self.gather is None else tp, len(layers), heads)
-        places = _places(layers, layouts, self.grid)
-        self.lookups = tuple(_lookup(places[name], layout) for name, layout in layouts.items())
+        parts, width = 1 if self.gather is None else tp, len(layers) * heads
+        self.grid, whole = (parts, len(layers), heads), {}
+        for index, layer in enumerate(layers):
+            for name, rows in layer.rows.items():
+                whole[name] = places(rows, heads, index * heads, parts, width)
+            for name in layouts.keys() & layer.gains:
+                whole[name] = np.full(layouts[name].whole_shape, 3 * parts * width + index)
+        self.lookups = tuple(lookup(whole[name], layout) for name, layout in layouts.items())
         self.logits_view = LocalView(["max_logits_val"], [of_logits])
         self.weights_view = LocalView(list(layouts), list(layouts.values()))
-        self.one, self.anchor = Tensor([1.0], ms.float32), Anchor()
+        self.anchor = Anchor()
 
     def __call__(self, weights: tuple[Tensor, ...], threshold: Tensor) -> tuple[Tensor, ...]:
         # Ranks compile different graphs, so only a dependence keeps collectives in one order.
@@ -62,23 +62,17 @@ class Clip:
         table = self.table(self.logits_view.local(largest, (largest,))[0], threshold)
         shards = self.weights_view.local(table, weights)
         return self.weights_view.whole(
-            table, each(ops.partial(_scaled, table), shards, self.lookups)
+            table, each(ops.partial(scaled, table), shards, self.lookups)
         )
 
     def table(self, largest: Tensor, threshold: Tensor) -> Tensor:
-        """1, then √γ and γ for each place in the grid, then each layer's least γ."""
+        """The usual parts, and then each layer's least γ."""
         if self.gather is not None:
             largest = self.gather(largest)
-        above = ops.logical_and(largest > threshold, ops.isfinite(largest))
-        gamma = ops.select(above, threshold / largest, ops.ones_like(largest))
-        parts: tuple[Tensor, ...] = (self.one, ops.sqrt(gamma), gamma)
+        parts: tuple[Tensor, ...] = factors(largest, threshold)
         if self.has_gains:
-            parts += (ops.ReduceMin()(gamma.reshape(self.grid), (0, 2)),)
+            parts += (ops.ReduceMin()(parts[-1].reshape(self.grid), (0, 2)),)
         return ops.Concat()(parts)
-
-
-def _scaled(table: Tensor, weight: Tensor, lookup: Tensor) -> Tensor:
-    return weight * aclnn.take(table, lookup)
 
 
 def _heads_are_local(
@@ -93,26 +87,3 @@ def _heads_are_local(
             if parts == 1 or elsewhere.any():
                 return False
     return True
-
-
-def _places(
-    layers: Sequence[Heads], layouts: Mapping[str, ShardLayout], grid: tuple[int, int, int]
-) -> dict[str, np.ndarray]:
-    """For each row of each whole parameter, where its factor is in the table."""
-    parts, count, heads = grid
-    total, places = math.prod(grid), {}
-    for index, layer in enumerate(layers):
-        for name, rows in layer.rows.items():
-            part, head = np.divmod(rows.heads, heads)
-            root = 1 + (part % parts * count + index) * heads + head
-            places[name] = np.select(
-                [rows.powers == ROOT, rows.powers == FULL], [root, root + total]
-            )
-        for name in layouts.keys() & layer.gains:
-            places[name] = np.full(layouts[name].whole_shape, 1 + 2 * total + index)
-    return places
-
-
-def _lookup(places: np.ndarray, layout: ShardLayout) -> Tensor:
-    column = (-1,) + (1,) * (len(layout.local_shape) - 1)
-    return Tensor(places[layout.slices[0]].astype(np.int32).reshape(column))
