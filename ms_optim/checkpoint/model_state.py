@@ -12,6 +12,7 @@ from mindspore import Tensor, nn
 
 from .._mindspore.prefixes import prefixes_names
 from ..engine.adapter import Adapter
+from ..engine.arguments import FLOATS
 from ..model.routing import is_statistic
 from ..parallel import world_size
 from ..parallel.agreement import together
@@ -52,12 +53,23 @@ def once_if_equal(items: Mapping[str, Item]) -> dict[str, Item]:
     return {key: replace(item, own=False) if key in equal else item for key, item in items.items()}
 
 
+def start_from_first_replica(network: nn.Cell, optimizer: Adapter) -> None:
+    """Give each weight, frozen ones included, the value that it has on its first replica."""
+    for item in _replicated(parameter_items(network, optimizer), optimizer).values():
+        if len(ranks := _replicas(item)) > 1 and (item.tensor.dtype in FLOATS or not item.own):
+            values = item.values().astype(np.float32, copy=False)
+            set_values(item.tensor, from_first(values, ranks))
+
+
 @contextmanager
 def as_on_first_replica(network: nn.Cell, optimizer: Adapter) -> Iterator[None]:
     """Inside the block, statistics and buffers are those of the first rank that holds them."""
     kept: list[tuple[Tensor, np.ndarray]] = []
     if world_size() > 1:
-        items = _exported_items(network, optimizer)
+        items = parameter_items(network, optimizer) | buffer_items(network)
+        for key in transient_buffers(network):
+            del items[key]
+        items = _replicated(items, optimizer)
         for key, found in _copies(items).items():
             shapes, digests = zip(*found)
             if len(set(digests)) > 1 and shapes.count(shapes[0]) == len(shapes):
@@ -80,15 +92,10 @@ def set_values(target: Tensor, values: np.ndarray) -> None:
     overwrite(target, tensor)
 
 
-def _exported_items(network: nn.Cell, optimizer: Adapter) -> dict[str, Item]:
-    """What a forward pass may read, and is known not to be a shard of its own on each rank."""
+def _replicated(items: Mapping[str, Item], optimizer: Adapter) -> dict[str, Item]:
+    """In a sharded model, a tensor whose layout nobody declared may be a shard on each rank."""
     sharded = any(x.sharded for x in (*optimizer.layouts, *optimizer.declared_layouts.values()))
-    transient = set(transient_buffers(network))
-    return {
-        key: item
-        for key, item in (parameter_items(network, optimizer) | buffer_items(network)).items()
-        if key not in transient and not is_statistic(key) and (item.layout or not sharded)
-    }
+    return {k: x for k, x in items.items() if not is_statistic(k) and (x.layout or not sharded)}
 
 
 def _copies(items: Mapping[str, Item]) -> dict[str, list[list[Any]]]:

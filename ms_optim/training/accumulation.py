@@ -1,11 +1,13 @@
-"""What the micro-batches of one update add up to."""
+"""What is kept from an update's first micro-batch until the update."""
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from .. import aclnn
+from ..model.routing import is_statistic
 from ..tensors import overwrite, widen
+from .precision import NORMS
 
 
 class Accumulator(nn.Cell):
@@ -21,28 +23,27 @@ class Accumulator(nn.Cell):
         weight: The sum of the micro-batches' weights, which are 1 without a `weight_key`.
     """
 
-    def __init__(self, weights: ParameterTuple, sums: bool) -> None:
+    def __init__(self, weights: ParameterTuple, sums: bool, weighted: bool) -> None:
         super().__init__(auto_prefix=False)
-        self.active = sums
+        self.active, self.weighted = sums, weighted
         self.sums = ParameterTuple(new_sums(weights) if sums else ())
         self.held: tuple[Tensor, ...] = ()
         self.loss = Parameter(Tensor(0, ms.float32), "train_step.loss_sum", False)
         self.weight = Parameter(Tensor(0, ms.float32), "train_step.weight_sum", False)
 
-    def add(self, loss: Tensor, grads: tuple[Tensor, ...]) -> None:
-        """Graph code: add a micro-batch."""
-        aclnn.assign(self.loss, self.loss + loss)
-        aclnn.assign(self.weight, self.weight + 1)
-        if self.active:
-            ops.HyperMap()(_add, self.sums, grads)
-
-    def add_weighted(self, loss: Tensor, grads: tuple[Tensor, ...], weight: Tensor) -> None:
-        """Graph code: the same, `weight` times."""
+    def construct(self, loss: Tensor, weight: Tensor, *grads: Tensor) -> Tensor:
+        """Add a micro-batch, `weight` times if it is weighted."""
+        if not self.weighted:
+            aclnn.assign(self.loss, self.loss + mean(loss))
+            aclnn.assign(self.weight, self.weight + 1)
+            if self.active:
+                ops.HyperMap()(_add, self.sums, grads)
         # The mean over no tokens is NaN, which a product with 0 would not remove.
-        if ops.logical_and(weight > 0, ops.isfinite(weight)):
-            aclnn.assign(self.loss, self.loss + weight * loss)
+        elif ops.logical_and(weight > 0, ops.isfinite(weight)):
+            aclnn.assign(self.loss, self.loss + weight * mean(loss))
             aclnn.assign(self.weight, self.weight + weight)
             ops.HyperMap()(ops.partial(_add_weighted, weight), self.sums, grads)
+        return loss
 
     def clear(self) -> None:
         """Graph code: start over."""
@@ -62,9 +63,53 @@ def new_sums(weights: ParameterTuple) -> list[Parameter]:
     ]
 
 
+def mean(loss: Tensor) -> Tensor:
+    """Graph code: a loss as one number."""
+    return aclnn.reduce_mean(loss) if loss.ndim else loss
+
+
 def _add(total: Parameter, grad: Tensor) -> Tensor:
     return aclnn.assign_add(total, widen(grad))
 
 
 def _add_weighted(weight: Tensor, total: Parameter, grad: Tensor) -> Tensor:
     return aclnn.assign_add(total, weight * widen(grad))
+
+
+class Buffers(nn.Cell):
+    """Keeps the running statistics as they were before an update's first micro-batch.
+
+    Otherwise one overflow would leave NaN in a BatchNorm's mean for good, or have QK-clip divide
+    by an infinite logit.
+    """
+
+    def __init__(self, network: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        found = {id(p): p for p in network.get_parameters() if is_statistic(p.name)}
+        for _, cell in network.cells_and_names():
+            if isinstance(cell, NORMS):
+                for name in ("moving_mean", "moving_variance", "running_mean", "running_var"):
+                    if isinstance(value := getattr(cell, name, None), Parameter):
+                        found[id(value)] = value
+        self.any = bool(found)
+        self.live = ParameterTuple(found.values())
+        self.kept = ParameterTuple(
+            Parameter(Tensor(np.zeros(p.shape), p.dtype), f"train_step.kept.{p.name}", False)
+            for p in self.live
+        )
+
+    def keep(self, first: Tensor | None) -> None:
+        """Graph code: remember the statistics, unless this micro-batch is not the `first`."""
+        if self.any:
+            ops.HyperMap()(ops.partial(_copy_if, first), self.kept, self.live)
+
+    def restore(self) -> None:
+        """Graph code: go back to what was remembered."""
+        if self.any:
+            ops.HyperMap()(aclnn.assign, self.live, self.kept)
+
+
+def _copy_if(condition: Tensor | None, target: Parameter, source: Parameter) -> Tensor:
+    return aclnn.assign(
+        target, source if condition is None else ops.where(condition, source, target)
+    )

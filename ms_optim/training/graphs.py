@@ -8,13 +8,11 @@ names the last few, which the network gets as keywords. It is no argument, becau
 import weakref
 from typing import Any
 
-from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore import ParameterTuple, Tensor, nn, ops
 
-from .. import aclnn
 from .._mindspore.graphs import Graph
 from ..tuples import each
-from .accumulation import Accumulator
-from .buffers import Buffers
+from .accumulation import Accumulator, Buffers, mean
 from .gradients import Objective, call, pack
 from .loss_scale import Scaler
 from .update import Update
@@ -47,19 +45,15 @@ class MicroBatch(nn.Cell):
         return loss, outputs, each(_shaped, grads, self.shapes)
 
 
-class Accumulate(Graph):
-    """Adds a micro-batch to the sums. Without a `weight_key`, its weight is not read."""
+class Alone(Graph):
+    """A Cell that PyNative is to run as a graph: the accumulator, or the moving average."""
 
-    def __init__(self, accumulator: Accumulator, weighted: bool) -> None:
+    def __init__(self, cell: nn.Cell) -> None:
         super().__init__(auto_prefix=False)
-        self.accumulator, self.weighted = accumulator, weighted
+        self.cell = cell
 
-    def construct(self, loss: Tensor, weight: Tensor, *grads: Tensor) -> Tensor:
-        if self.weighted:
-            self.accumulator.add_weighted(_mean(loss), grads, weight)
-        else:
-            self.accumulator.add(_mean(loss), grads)
-        return loss
+    def construct(self, *inputs: Tensor) -> Tensor:
+        return self.cell(*inputs)
 
 
 class Backward(Graph):
@@ -74,17 +68,17 @@ class Backward(Graph):
         micro_batch: MicroBatch,
         objective: Objective,
         buffers: Buffers,
-        accumulate: Accumulate,
+        accumulate: Alone,
         names: Names,
         counted: int | None,
     ) -> None:
         super().__init__(auto_prefix=False)
         self.micro_batch, self.objective, self.names = micro_batch, objective, names
         self.running, self.accumulate = buffers, accumulate
-        self.sums, self.counted = accumulate.accumulator.active, counted
+        self.sums, self.counted = accumulate.cell.active, counted
 
     def construct(self, first: Tensor, *inputs: Any) -> tuple[Any, ...]:
-        self.running.keep_if(first)
+        self.running.keep(first)
         loss, outputs, grads = self.micro_batch(self.names, inputs)
         if self.objective.weight_key is not None:
             counted = None if self.counted is None else inputs[self.counted]
@@ -113,33 +107,17 @@ class Whole(Graph):
     """Both halves, for a step that does not accumulate."""
 
     def __init__(
-        self,
-        micro_batch: MicroBatch,
-        buffers: Buffers,
-        update: Update,
-        with_outputs: bool,
-        names: Names,
+        self, micro_batch: MicroBatch, update: Update, with_outputs: bool, names: Names
     ) -> None:
         super().__init__(auto_prefix=False)
-        self.micro_batch, self.running, self.update = micro_batch, buffers, update
+        self.micro_batch, self.update = micro_batch, update
         self.with_outputs, self.names = with_outputs, names
 
     def construct(self, *inputs: Any) -> tuple[Any, ...]:
-        self.running.keep()
+        self.update.running.keep(None)
         loss, outputs, grads = self.micro_batch(self.names, inputs)
-        results = loss, self.update(grads, _mean(loss), None)
+        results = loss, self.update(grads, mean(loss), None)
         return results + pack(outputs) if self.with_outputs else results
-
-
-class Averaging(Graph):
-    """The moving average's part of an update."""
-
-    def __init__(self, average: nn.Cell) -> None:
-        super().__init__(auto_prefix=False)
-        self.average = average
-
-    def construct(self) -> Tensor:
-        return self.average()
 
 
 class Cache:
@@ -158,7 +136,7 @@ class Cache:
         """`kind(*arguments)`, made once for each `variant`."""
         if (key := (kind, arguments, variant)) not in self._graphs:
             self._graphs[key] = graph = kind(*arguments)
-            graph.in_any_mode = self._compiles_update and kind in (Accumulate, Apply, Averaging)
+            graph.in_any_mode = self._compiles_update and kind in (Alone, Apply)
         return self._graphs[key]
 
     def of(self, *kinds: type[Graph]) -> list[Graph]:
@@ -171,7 +149,3 @@ class Cache:
 
 def _shaped(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
     return grad if ops.isconstant(grad.shape) else grad.reshape(shape)
-
-
-def _mean(loss: Tensor | Parameter) -> Tensor:
-    return aclnn.reduce_mean(loss) if loss.ndim else loss

@@ -1,15 +1,16 @@
-"""What a step says about its run: the periodic log line, and warnings that it is not learning."""
+"""What a step says about its run: a log line, each layer's RMS, and that it is not learning."""
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from mindspore import Parameter
 
 from ..engine.hyperparameters.rates import Rates
 from ..parallel import rank
-from .loss_scale import Scaler
+from ..tensors import widen
 from .update import Update
 
 _log = logging.getLogger("ms_optim")
@@ -27,14 +28,9 @@ class Monitor:
     """
 
     def __init__(
-        self,
-        update: Update,
-        scaler: Scaler,
-        rates: Rates,
-        weights: Sequence[Parameter],
-        log_every: int | None,
+        self, update: Update, rates: Rates, weights: Sequence[Parameter], log_every: int | None
     ) -> None:
-        self._update, self._scaler, self._rates = update, scaler, rates
+        self._update, self._scaler, self._rates = update, update.scaler, rates
         self._weights, self._log_every = weights, log_every
         self._is_first = True
         self._streak = self._next_report = 0
@@ -96,3 +92,40 @@ class Monitor:
 def by_group(used: Mapping[str, float]) -> dict[str, float]:
     """The keys under which logs show the groups' rates. A single rate is only shown as "lr"."""
     return {f"lr/{name}": rate for name, rate in used.items()} if len(used) > 1 else {}
+
+
+class LayerStats:
+    """Measures one update in `every`. That one needs a copy of the weights in host memory.
+
+    Attributes:
+        latest: By parameter name, its "grad_rms", "update_rms" and "weight_rms".
+    """
+
+    def __init__(self, weights: Sequence[Parameter], grad_norms: Parameter, every: int) -> None:
+        self._weights, self._grad_norms, self._every = weights, grad_norms, every
+        self.latest: dict[str, dict[str, float]] = {}
+
+    @contextmanager
+    def around(self, update: int) -> Iterator[None]:
+        """Run the update with this number inside the block."""
+        if update % self._every:
+            yield
+            return
+        before = [_values(weight).copy() for weight in self._weights]
+        yield
+        self.latest = {}
+        for weight, old, norm in zip(self._weights, before, self._grad_norms.asnumpy()):
+            new = _values(weight)
+            self.latest[weight.name] = {
+                "grad_rms": float(norm) / new.size**0.5,
+                "update_rms": _rms(new - old),
+                "weight_rms": _rms(new),
+            }
+
+
+def _values(weight: Parameter) -> np.ndarray:
+    return widen(weight.init_data()).asnumpy()
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(values), dtype=np.float64)))

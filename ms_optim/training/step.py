@@ -27,15 +27,13 @@ from ..parallel.agreement import failing_together, in_collectives, meet, togethe
 from ..signals import handlers_deferred
 from ..tensors import overwrite
 from ..undo import undone_on_error
-from . import graphs, replicas
-from .accumulation import Accumulator, new_sums
-from .buffers import Buffers
+from . import graphs
+from .accumulation import Accumulator, Buffers, new_sums
 from .freezing import FrozenWeights, LayerModes, put_back
 from .gradients import Gradients, Objective, unpack
 from .inputs import Batch, Inputs
-from .layer_stats import LayerStats
 from .loss_scale import LossScale, Scaler
-from .monitor import Monitor
+from .monitor import LayerStats, Monitor
 from .moving_average import MovingAverage
 from .precision import check_amp, half_precision
 from .rate import Rate
@@ -131,7 +129,7 @@ class TrainStep:
         self._inputs, self._buffers = Inputs(network), Buffers(network)
         self._modes = LayerModes(network)
         micro_batches = self.accumulation_steps if weight_key is None else None
-        self._accumulator = Accumulator(adapter.weights, sums=micro_batches != 1)
+        self._accumulator = Accumulator(adapter.weights, micro_batches != 1, micro_batches is None)
         self._schedule, self._logs_every = schedule, (log_every, layer_stats_every)
         self._norm: dict[str, Any] = {
             "micro_batches": micro_batches,
@@ -154,7 +152,7 @@ class TrainStep:
         if layer_stats_every is not None:
             norms = self._update.grad_norms
             self.layer_stats = LayerStats(adapter.weights, norms, layer_stats_every)
-        self.monitor = Monitor(self._update, self._scaler, self.rates, adapter.weights, log_every)
+        self.monitor = Monitor(self._update, self.rates, adapter.weights, log_every)
         self._saver = Saver(self.network, adapter, self._tensors())
 
     def __call__(self, /, *batch: Any, **named: Any) -> Tensor:
@@ -369,7 +367,7 @@ class TrainStep:
     @property
     def compiled(self) -> list[nn.Cell]:
         """The Cells that have been compiled from the present `gradients`."""
-        return [graph for graph in self._graphs.of(*_DIFFERENTIATING) if graph.compile_cache]
+        return [graph for graph in self._graphs.of(*_DIFFERENTIATING) if graph.times_compiled]
 
     def _both_halves(self, with_outputs: bool, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         with handlers_deferred(), failing_together():
@@ -398,7 +396,7 @@ class TrainStep:
 
     def _whole(self, with_outputs: bool, batch: Batch) -> Any:
         with self._precision(), self._updating():
-            parts = self._micro_batch, self._buffers, self._update, with_outputs, batch.names
+            parts = self._micro_batch, self._update, with_outputs, batch.names
             graph = self._graphs.get(graphs.Whole, *parts)
             inside = _with_other_ranks(collectives=True)
             self.loss, updated, *outputs = self._inputs.run(graph, batch, inside=inside)
@@ -408,8 +406,7 @@ class TrainStep:
     def _first_half(self, batch: Batch) -> Any:
         # The swap manager may replace the gradients on the way in.
         with self._swapping(batch), self._precision():
-            weighted = self.objective.weight_key is not None
-            accumulate = self._graphs.get(graphs.Accumulate, self._accumulator, weighted)
+            accumulate = self._graphs.get(graphs.Alone, self._accumulator)
             parts = self._micro_batch, self.objective, self._buffers, accumulate
             name = self.objective.counted
             counted = batch.labels.index(name) if name in batch.labels else None
@@ -476,7 +473,7 @@ class TrainStep:
     def _count_update(self, updated: bool) -> None:
         self.global_steps += 1
         if updated and self._average is not None:
-            self._graphs.get(graphs.Averaging, self._average)()
+            self._graphs.get(graphs.Alone, self._average)()
         self.monitor.after_update(self.global_steps, updated)
 
     def _notice_frozen_weights(self) -> None:
@@ -490,7 +487,7 @@ class TrainStep:
         if not self._replicas_agree:
             meet("the first use of the step")
             self._adapter.check_ranks_agree()
-            replicas.broadcast(*replicas.replicated(self.network, self._adapter))
+            model_state.start_from_first_replica(self.network, self._adapter)
             self._replicas_agree = True
 
     def _check_each_ranks_weight(self, weight: Tensor) -> None:

@@ -7,17 +7,17 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from .. import aclnn
+from .._mindspore.graphs import in_pynative
 from ..engine.adapter import Adapter
 from ..engine.optimizer import Optimizer
 from ..offload.moments import InFile
 from ..parallel import ShardLayout
 from ..tensors import cast, widen
 from ..tuples import each
-from .buffers import Buffers
+from .accumulation import Buffers
 from .loss_scale import Scaler
-from .norm import GlobalNorm
 from .rate import Rate
-from .replicas import Average
+from .reduction import Average, GlobalNorm
 
 
 class Update(nn.Cell):
@@ -60,7 +60,7 @@ class Update(nn.Cell):
         # There the optimizer widens and scales one bucket at a time. Elsewhere its call has duties.
         self.hands_over = (
             aclnn.on_ascend()
-            and (self.compiles or ms.get_context("mode") == ms.GRAPH_MODE)
+            and (self.compiles or not in_pynative())
             and type(optimizer.cell).construct is Optimizer.construct
         )
         self.frozen: tuple[bool, ...] = ()
@@ -75,13 +75,13 @@ class Update(nn.Cell):
         )
 
     def construct(self, grads: tuple[Tensor, ...], loss: Tensor, weight: Tensor | None) -> Tensor:
-        if self.average is not None or not self.hands_over:
-            grads = ops.HyperMap()(widen, grads)
-        if self.frozen:
-            grads = each(_zero_if, self.frozen, grads)
         if self.average is not None:
             means = self.average(grads + (aclnn.stack((loss, loss if weight is None else weight)),))
             grads, loss, weight = means[:-1], means[-1][0], means[-1][1]
+        elif not self.hands_over:
+            grads = ops.HyperMap()(widen, grads)
+        if self.frozen:
+            grads = each(_zero_if, self.frozen, grads)
         count: Any = weight if self.micro_batches is None else self.micro_batches
         aclnn.assign(self.mean_loss, loss / count if self.unscales else loss)
         norm, norms = self.two_norm(grads)
@@ -126,7 +126,7 @@ def _is_graph_code(optimizer: Adapter, rate: Rate) -> bool:
     kinds = {type(cell) for top in (optimizer.cell, rate) for _, cell in top.cells_and_names()}
     methods = (method for kind in kinds for method in (kind.construct, kind.__call__))
     packages = {method.__module__.partition(".")[0] for method in methods}
-    return packages <= {"ms_optim", "mindspore"} and getattr(optimizer.cell, "compiles", True)
+    return packages <= {"ms_optim", "mindspore"} and (optimizer.is_stock or optimizer.cell.compiles)
 
 
 def _zero_if(frozen: bool, grad: Tensor) -> Tensor:

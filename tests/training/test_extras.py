@@ -93,7 +93,7 @@ def normed(**options):
 def bfloat16_job():
     step = normed(amp="bfloat16")
     _until_the_rank_ends.enter_context(step.compute_context())
-    graph = Whole(step._micro_batch, step._buffers, step._update, False, ())
+    graph = Whole(step._micro_batch, step._update, False, ())
     return Job(graph, [Tensor(x) for x in batch(0)])
 
 

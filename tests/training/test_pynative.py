@@ -148,7 +148,7 @@ def test_a_step_compiles_all_but_the_network_once(options, compiles):
     for weight, values in zip(net.weights, expected):
         np.testing.assert_allclose(array(weight), values, rtol=1e-5)
     assert net.seen[: len(sizes)] == sizes
-    assert sorted(compiles) == ["Accumulate", "Apply"]
+    assert sorted(compiles) == ["Alone", "Apply"]
 
 
 @pytest.mark.parametrize("weight_key", [None, "n"])

@@ -13,7 +13,7 @@ from ms_optim import TrainStep
 from ms_optim.checkpoint import Item
 from ms_optim.checkpoint.frozen_base import FrozenBase
 from ms_optim.parallel import ShardLayout
-from ms_optim.training.norm import GlobalNorm
+from ms_optim.training.reduction import GlobalNorm
 from tests.support import array, normal
 from tests.training.language import Bigram, sentences, whole_batch
 from tests.training.nets import Mlp, batch

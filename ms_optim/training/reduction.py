@@ -1,4 +1,4 @@
-"""The norm of all the gradients together, with each shard counted once."""
+"""Reducing gradients: their mean over the replicas, and their norm over all shards."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,15 @@ from mindspore import Tensor, nn, ops
 
 from .. import aclnn
 from ..native.kernel import Kernel
-from ..parallel import ShardLayout
-from ..tensors import widen
-from ..tuples import each
+from ..parallel import ShardLayout, group_name
+from ..parallel.owners import in_buckets
+from ..tensors import parts_of, widen
+from ..tuples import each, pick
 
 # Times this, the largest float32 has a square of 8e28.
 _SHRINK = 2.0**-80
 _TURNS = 16  # norms that need temporaries are taken in so many runs, one after another
+_BUCKET_SIZE = 1 << 23
 
 
 class GlobalNorm(nn.Cell):
@@ -75,7 +77,7 @@ class GlobalNorm(nn.Cell):
         return parts[0] if len(parts) == 1 else ops.concat(parts)
 
 
-def _after(done: Tensor, grad: Tensor) -> Tensor:
+def _after(done: Any, grad: Tensor) -> Tensor:
     return ops.depend(grad, done)
 
 
@@ -94,3 +96,48 @@ def _norm(order: float, value: Tensor) -> Tensor:
         return largest
     unit = ops.maximum(largest, 1e-30)  # powers of scaled gradients would soon overflow
     return unit * ops.pow(aclnn.reduce_sum(ops.pow(sizes / unit, order)), 1 / order)
+
+
+class Average(nn.Cell):
+    """Averages each gradient over its replicas, in float32, with one AllReduce for a bucket."""
+
+    def __init__(self, layouts: Sequence[ShardLayout]) -> None:
+        super().__init__(auto_prefix=False)
+        by_replicas: dict[tuple[int, ...], list[int]] = {}
+        for index, layout in enumerate(layouts):
+            by_replicas.setdefault(layout.replicas, []).append(index)
+        buckets = []
+        for replicas, indices in by_replicas.items():
+            total = ops.AllReduce(group=group_name(replicas)) if len(replicas) > 1 else None
+            for bucket in in_buckets([layouts[i].local_shape for i in indices], _BUCKET_SIZE):
+                buckets.append((total, len(replicas), tuple(indices[i] for i in bucket)))
+        self.buckets = tuple(buckets)
+        order = [index for indices in by_replicas.values() for index in indices]
+        self.places = tuple(sorted(range(len(order)), key=order.__getitem__))
+
+    def construct(self, grads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        means: tuple[Tensor, ...] = ()
+        latest: tuple[Tensor, ...] = ()
+        for total, count, indices in self.buckets:
+            own = pick(grads, indices)
+            # Collectives must start in one order on every rank, and temporaries must not pile up.
+            if latest:
+                own = each(ops.partial(_after, latest), own)
+            latest = each(widen, own) if count == 1 else _mean(total, count, own)
+            means = means + latest
+        return pick(means, self.places)
+
+
+def _mean(total: ops.AllReduce, count: int, grads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if len(grads) == 1:
+        return (total(widen(grads[0])) / count,)
+    mean = total(ops.concat(each(_as_row, grads), 1)) / count
+    return each(_shaped_as, grads, parts_of(mean, each(ops.size, grads)))
+
+
+def _as_row(grad: Tensor) -> Tensor:
+    return widen(grad).reshape(1, -1)
+
+
+def _shaped_as(grad: Tensor, row: Tensor) -> Tensor:
+    return row.reshape(grad.shape)

@@ -6,7 +6,7 @@ from mindspore.communication import get_rank
 
 from ms_optim.parallel import ShardLayout
 from ms_optim.simulation import Cluster, Job, compile_ranks
-from ms_optim.training import replicas
+from ms_optim.training import reduction
 from tests.support import normal
 
 WORLD = 4
@@ -18,14 +18,14 @@ class Averaged(nn.Cell):
     def __init__(self):
         super().__init__()
         layouts = [ShardLayout(shape, get_rank(), range(WORLD), tp) for shape, tp in GRADIENTS]
-        self.average = replicas.Average(layouts)
+        self.average = reduction.Average(layouts)
 
     def construct(self, *grads):
         return self.average(grads)
 
 
 def build():
-    replicas._BUCKET_SIZE = 12  # in this rank's own process
+    reduction._BUCKET_SIZE = 12  # in this rank's own process
     return Job(Averaged(), [Tensor(np.zeros(shape, np.float16)) for shape, _ in GRADIENTS])
 
 
