@@ -47,7 +47,7 @@ def of_other_stages(model: Any, stage: int) -> frozenset[str]:
     """The names of the parameters that the compiler drops in this stage of a pipeline."""
     stages: dict[str, int] = {}
     for _, cell in model.cells_and_names():
-        if (own := cell.pipeline_stage) is not None:
+        if (own := getattr(cell, "pipeline_stage", None)) is not None:
             for param in cell.get_parameters():  # the first of its stages keeps a shared one
                 stages[param.name] = min(own, stages.get(param.name, own))
     return frozenset(name for name, own in stages.items() if own != stage)
