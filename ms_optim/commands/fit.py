@@ -12,7 +12,7 @@ from typing import Any
 
 from ms_optim import checks, files
 from ms_optim.integrations.mindformers import config as configs
-from ms_optim.integrations.mindformers import editing, report
+from ms_optim.integrations.mindformers import editing, pipeline, report
 from ms_optim.integrations.mindformers.meter import Meter
 from ms_optim.integrations.mindformers.remedies import Settings, remedies
 from ms_optim.integrations.mindformers.search import Search
@@ -36,14 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     job, cut, _ = _job.read(args)
     limit, compiles = _limit(args, job), checks.integer("--compiles", args.compiles)
-    survey = partial(_fit.survey, layers=args.layers, rank=args.rank)
-    meter, known = Meter(job, limit, compiles, survey, _measure), remedies(job)
+    pipeline.stages(job)  # which the remedies need, and which may refuse the job
     if args.output is not None:
         files.check_output(args.output)
         editing.rewritten(args.config, job, args.output)  # which may refuse, before the compiles
     cann.environment()
     print(f"{args.config}: {job['optimizer']['type']}; {report.parallelism(job)}")
-    search = Search(meter, known)
+    survey = partial(_fit.survey, layers=args.layers, rank=args.rank)
+    meter = Meter(job, limit, compiles, survey, _measure)
+    search = Search(meter, partial(remedies, job))
 
     found, fitted = search.found, meter.changed(search.settings)
     figures = _fit.report(found.heaviest, found.by_rank[found.heaviest], limit, cut != job)

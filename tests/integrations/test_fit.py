@@ -30,6 +30,7 @@ class Device:
 
     def __init__(self, monkeypatch):
         self.activations, self.selective, self.compiles, self.fault = 0, 0.15, 0, lambda job: None
+        self.masters = 0
         monkeypatch.setattr(footprint, "measure", self.measure)
         monkeypatch.setattr(cann, "environment", dict)
 
@@ -37,12 +38,15 @@ class Device:
         self.compiles += 1
         self.fault(job)
         (stage,) = (stage for stage in pipeline.stages(job) if stage.rank == rank)
-        moments = (50 if job["optimizer"].get("state_dtype") == "int8" else 200) * MIB
+        keys = job["optimizer"]
+        moments = (50 if keys.get("state_dtype") == "int8" else 200) * MIB
+        masters = self.masters * MIB // (4 if keys.get("master_weights") == "int8" else 1)
+        moves = isinstance(keys.get("offload"), dict) and keys["offload"].get("masters", False)
         by_layer, budget = {None: Counter()}, stage.budget * 2**30
         for layer in stage.layers:
-            budget -= (moved := min(moments, budget))
-            sizes = {"weights": 100 * MIB, "state": round(moments - moved)}
-            extra = {"gradients": 100 * MIB, "offloaded": round(moved)}
+            budget -= (moved := min(moments + masters * moves, budget))
+            sizes = {"weights": 100 * MIB, "state": round(moments + masters - moved)}
+            extra = {"gradients": 100 * MIB, "offloaded": round(moved), "masters": masters}
             by_layer[layer] = Counter(sizes | extra, resident=sum(sizes.values()))
         kept = stage.kept * (1 - self.selective * bool(configs.get(job, pipeline.SELECT)))
         held = stage.in_flight * self.activations * (kept + (len(stage.layers) - stage.kept) / 20)
@@ -114,6 +118,13 @@ def test_it_changes_no_more_than_is_needed(fit, device, activations, peak, chang
     saved = sum(change["saved_bytes"] for change in result.report["changes"])
     assert saved == device.peak(job_of()) - device.peak(fitted)
     assert ("auto_register" in fitted["optimizer"]) == (pipeline.OFFLOAD in changes)
+
+
+@pytest.mark.parametrize("keys", [{}, {"swap": True}])
+def test_masters_are_offloaded_where_there_are_any(fit, device, keys):
+    device.masters = 200
+    changes = fit(job_of(**keys), 2001).changes
+    assert changes == {pipeline.OFFLOAD: {"budget": "all", "masters": True}}
 
 
 def test_each_change_is_printed_with_what_it_saves(fit, device):

@@ -27,8 +27,7 @@ class Estimate(Survey):
         small = _cut(config, max(layers, 2))  # two, for a first and a last stage and layer
         self.whole = {stage.rank: stage for stage in pipeline.stages(config)}
         if any(stage.budget for stage in self.whole.values()):  # a budget is for all the layers
-            for path, value in pipeline.with_budget(config, "all").items():
-                put(small, path, value)
+            put(small, pipeline.OFFLOAD, pipeline.with_budget(config, "all"))
         self.cut = pipeline.stages(small)
         self.probes = {"first": (small, 0), "last": (small, self.cut[-1].rank)}
         self.is_mixed = dense_layers(config) > 0
@@ -64,8 +63,10 @@ class Estimate(Survey):
         added = lacking["resident"] + max(lacking["gradients"], round(activations))
         by_layer = layers | {None: outside}
         offloaded = sum(sizes["offloaded"] for sizes in by_layer.values())
-        if staying := round(max(offloaded - stage.budget * 2**30, 0)):
-            added += staying
+        if offloaded > (budget := stage.budget * 2**30):
+            # A budget moves whole tensors, and may leave almost the largest one unspent.
+            largest = max(measured[name].largest_offloaded for name in self.needs[rank])
+            added += (staying := offloaded - round(max(budget - largest, 0)))
             by_layer[None] = outside = outside.copy()
             outside.update(resident=staying, state=staying, offloaded=-staying)
         return Footprint(base.peak + added, base.reserved + added, by_layer, base.groups)

@@ -20,14 +20,16 @@ class Footprint:
         by_layer: By a layer's number, or None for what lies outside the layers: the bytes of its
             "weights", of the optimizer's "state", of all "resident" Parameters, which include the
             sums of micro-batches' gradients, and of one float32 copy of its "gradients". Also the
-            bytes of its state that are "offloaded", and so not on the device.
+            bytes of its state that are "offloaded", and of its float32 "masters" in either place.
         groups: How many communication groups our optimizer adds to the model's.
+        largest_offloaded: The bytes of the largest tensor in the host's memory.
     """
 
     peak: int
     reserved: int
     by_layer: dict[int | None, Counter[str]]
     groups: int
+    largest_offloaded: int = 0
 
     @property
     def margin(self) -> int:
@@ -64,12 +66,18 @@ def _measure(config: Config, register_path: str, ours: bool) -> Footprint:
     kinds = dict.fromkeys(map(id, optimizer.get_parameters()), "state")
     kinds |= dict.fromkeys(map(id, parts.network.get_parameters()), "weights")
     by_layer: dict[int | None, Counter[str]] = defaultdict(Counter)
+    here = {param.name for param in step.get_parameters() if param.device.startswith("Ascend")}
+    largest = 0
     for param in step.get_parameters():
-        sizes = by_layer[int(found[1]) if (found := _LAYER.search(param.name)) else None]
-        if not param.device.startswith("Ascend"):
-            sizes["offloaded"] += param.nbytes * (kinds.get(id(param)) == "state")
+        kind = kinds.get(id(param), "other")
+        slot, _, weight = param.name.partition(".")
+        if param.name in here:
+            sizes = {"resident": param.nbytes, kind: param.nbytes}
+            sizes["gradients"] = 4 * param.size * (kind == "weights" and param.requires_grad)
+        elif kind == "state" and weight in here:  # the other stages' is on no device either
+            sizes, largest = {"offloaded": param.nbytes}, max(largest, param.nbytes)
         else:
-            sizes.update({"resident": param.nbytes, kinds.get(id(param), "other"): param.nbytes})
-            if kinds.get(id(param)) == "weights" and param.requires_grad:
-                sizes["gradients"] += 4 * param.size
-    return Footprint(memory.peak, memory.reserved, dict(by_layer), len(groups.created))
+            continue
+        sizes["masters"] = param.nbytes * (slot == "master")
+        by_layer[int(found[1]) if (found := _LAYER.search(param.name)) else None].update(sizes)
+    return Footprint(memory.peak, memory.reserved, dict(by_layer), len(groups.created), largest)

@@ -132,9 +132,11 @@ def _budgets(config: Config, depth: int) -> list[float]:
         raise ValueError(f"{OFFLOAD} {message}") from None
 
 
-def with_budget(config: Config, budget: Any) -> dict[str, Any]:
-    """The keys that give the job this offload budget, by their paths."""
-    return {f"{OFFLOAD}.budget" if isinstance(get(config, OFFLOAD), dict) else OFFLOAD: budget}
+def with_budget(config: Config, budget: Any, **keys: Any) -> Any:
+    """The job's value of `offload`, with another budget and these other keys."""
+    given = get(config, OFFLOAD)
+    section = (given if isinstance(given, dict) else {}) | {"budget": budget} | keys
+    return section if len(section) > 1 else budget
 
 
 def _all_if_true(value: Any) -> Any:

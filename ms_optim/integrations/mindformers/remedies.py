@@ -8,7 +8,8 @@ from typing import Any
 
 from . import pipeline
 from .config import Config, get
-from .pipeline import RECOMPUTE, SELECT
+from .footprint import Footprint
+from .pipeline import OFFLOAD, RECOMPUTE, SELECT
 
 Settings = dict[str, Any]  # by dotted path
 Forms = Mapping[int, Settings]
@@ -33,15 +34,18 @@ class Remedy:
     lighter: Callable[[int, int], Forms] = lambda saved, offloaded: {}
 
 
-def remedies(job: Config) -> list[Remedy]:
-    """Those that `job` does not use in full, the preferred first."""
+def remedies(job: Config, given: Footprint) -> list[Remedy]:
+    """Those that `job` does not use in full, the preferred first. `given` is a rank's as it is."""
     found, stages = [], pipeline.stages(job)
     if any(stage.kept for stage in stages):
         lighter = partial(_less_recomputed, job)
         found.append(Remedy("recomputation", {RECOMPUTE: True}, lighter=lighter))
-    if any(stage.budget < math.inf for stage in stages):
-        lighter = partial(_less_offloaded, job)
-        found.append(Remedy("offload", pipeline.with_budget(job, "all"), lighter=lighter))
+    section = offload if isinstance(offload := get(job, OFFLOAD), dict) else {}
+    masters_stay = given.total("masters") and not section.get("masters")
+    if masters_stay or any(stage.budget < math.inf for stage in stages):
+        keys = {"masters": True} if masters_stay else {}
+        settings = {OFFLOAD: pipeline.with_budget(job, "all", **keys)}
+        found.append(Remedy("offload", settings, lighter=partial(_less_offloaded, job, keys)))
     return found
 
 
@@ -60,7 +64,7 @@ def _less_recomputed(job: Config, saved: int, offloaded: int) -> Forms:
     return forms
 
 
-def _less_offloaded(job: Config, saved: int, offloaded: int) -> Forms:
+def _less_offloaded(job: Config, keys: Settings, saved: int, offloaded: int) -> Forms:
     """A budget is expected to save its own size, up to what the whole saved."""
     given = [stage.budget for stage in pipeline.stages(job)]
     most, forms = min(saved, offloaded - min(given) * 2**30), dict[int, Settings]()
@@ -69,5 +73,6 @@ def _less_offloaded(job: Config, saved: int, offloaded: int) -> Forms:
         budget = float(f"{min(given) + more / 2**30:.3g}")
         budgets = ["all" if old == math.inf else max(budget, old) for old in given]
         value = budgets[0] if len(set(budgets)) == 1 else budgets
-        forms[round(most - more)] = pipeline.with_budget(job, value) if part else {}
+        settings = {OFFLOAD: pipeline.with_budget(job, value, **keys)}
+        forms[round(most - more)] = settings if part else {}
     return forms

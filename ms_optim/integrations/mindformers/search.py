@@ -6,10 +6,10 @@ a dry run's word alone.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from .footprint import MARGIN
+from .footprint import MARGIN, Footprint
 from .meter import Meter, Reading
 from .remedies import Remedy, Settings
 
@@ -41,8 +41,8 @@ class Search:
         untried: The remedies that were not needed, or for which no compile was left.
     """
 
-    def __init__(self, meter: Meter, remedies: Sequence[Remedy]) -> None:
-        self.meter, self.untried = meter, list(remedies)
+    def __init__(self, meter: Meter, remedies: Callable[[Footprint], list[Remedy]]) -> None:
+        self.meter = meter
         self.choice: Choice = {}
         self.steps: list[Step] = []
         self.refused: dict[Remedy, str] = {}
@@ -52,6 +52,7 @@ class Search:
             )
         self.given = self.found = meter.read({})
         meter.watched = self.given.heaviest
+        self.untried = remedies(self.given.by_rank[meter.watched])
         while self.found.is_over and self.untried and self._add(self._next_remedies()):
             pass
         if self.found.fits:
