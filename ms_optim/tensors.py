@@ -11,6 +11,10 @@ from ._mindspore.memory import no_grad
 from .offload.moments import InFile
 from .tuples import each
 
+# An ordinary read would be a copy, for which there is no kernel. A side effect reads in place.
+_MUL_IN_ORDER = ops.Mul().add_prim_attr("side_effect_mem", True)
+_ONE = Tensor(1, ms.bfloat16)
+
 
 def widen(value: Tensor) -> Tensor:
     """Graph code: the value in float32."""
@@ -27,6 +31,11 @@ def store(on_cpu: bool, target: Parameter, value: Tensor) -> Tensor:
     if on_cpu and target.dtype == ms.bfloat16:
         return target.copy_(cast(ms.bfloat16, value))  # CPU has no Assign for bfloat16
     return aclnn.assign(target, cast(target.dtype, value))
+
+
+def reread(weight: Parameter) -> Tensor:
+    """Graph code for a CPU: a bfloat16 Parameter's value between two writes."""
+    return _MUL_IN_ORDER(weight, _ONE)
 
 
 def parts_of(x: Tensor, widths: tuple[int, ...]) -> tuple[Tensor, ...]:

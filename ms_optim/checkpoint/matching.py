@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 
 from ..engine.adapter import Adapter
+from ..low_bit import plain_name
 from . import legacy
 from .reading import Saved
 
 _ADVICE = "load_optimizer_states=False loads the weights alone"
-MASTER = "master."
 _SAME_RULE = {"CautiousMuon": "Muon", "CautiousNorMuon": "NorMuon"}
 
 
@@ -51,6 +51,10 @@ def check_optimizer(saved: Saved, optimizer: Adapter) -> list[str]:
     return added
 
 
+def is_master(name: str) -> bool:
+    return plain_name(name).startswith("master.")
+
+
 def step_counts(saved: Saved, optimizer: Adapter) -> dict[str, int]:
     """The counts of the weights that have missed updates, or that the saved run did not train."""
     before = saved_rules(saved, optimizer)
@@ -72,6 +76,6 @@ def _meaning(rule: str) -> str:
 
 
 def _first_beyond(names: Collection[str], others: Collection[str]) -> str | None:
-    """Masters do not count: they come and go with `master_weights`."""
-    known = set(others)
-    return next((name for name in names if name not in known and not name.startswith(MASTER)), None)
+    """Neither masters count nor whether state is in 8 bits: those are settings."""
+    known = set(map(plain_name, others))
+    return next((x for x in names if plain_name(x) not in known and not is_master(x)), None)

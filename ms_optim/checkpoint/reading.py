@@ -154,15 +154,22 @@ class Saved:
                 f"{self} is {fault}: {name} has {found} bytes, but its size was {expected}"
             )
 
-    def read(self, key: str, item: Item, combine: str = "first") -> np.ndarray:
-        """This rank's shard. Of other ranks' own copies it takes the "first", "mean" or "max"."""
-        parts = self._parts(key, item, combine != "first")
+    def has_shard(self, key: str, item: Item) -> bool:
+        """Whether some rank saved just this rank's shard."""
+        return any(_is_exactly(part, item) for part in self.tensors[key]["parts"])
+
+    def read(self, key: str, item: Item, combine: str = "first", load: Any = None) -> np.ndarray:
+        """This rank's shard. Of other ranks' own copies it takes the "first", "mean" or "max".
+
+        `load(key, part)` gives a saved part's values, in place of `read_part`.
+        """
+        parts, load = self._parts(key, item, combine != "first"), load or self.read_part
         if len(parts) == 1 and _is_exactly(parts[0], item):
-            return self._load(key, parts[0])
+            return load(key, parts[0])
         result = np.zeros(item.tensor.shape, stored_type(item.dtype))
         starts = Counter(tuple(part["start"]) for part in parts)
         for part in parts:
-            values = self._load(key, part)
+            values = load(key, part)
             here, there = _overlap(part, item)
             copies = starts[tuple(part["start"])]
             if copies == 1:
@@ -192,7 +199,8 @@ class Saved:
         touches = (all(s.start < s.stop for s in _overlap(part, item)[0]) for part in parts)
         return [part for part, touch in zip(parts, touches) if touch or _is_exactly(part, item)]
 
-    def _load(self, key: str, part: dict[str, Any]) -> np.ndarray:
+    def read_part(self, key: str, part: dict[str, Any]) -> np.ndarray:
+        """One of the "parts" of a tensor's entry in the manifest."""
         dtype = stored_type(self.tensors[key]["dtype"])
         return self._reader.read(self.folder / part["file"], key, dtype)
 

@@ -11,7 +11,7 @@ from mindspore import Parameter, Tensor, nn
 from ..engine.adapter import Adapter
 from ..model.routing import is_statistic
 from ..tensors import overwrite, widen
-from . import legacy, matching, model_state
+from . import conversion, legacy, matching, model_state
 from .frozen_base import FrozenBase
 from .layout import Item
 from .model_state import set_values
@@ -127,8 +127,9 @@ class StepState:
             fresh = {f"optimizer/{name}" for name in self._optimizer.state_names(added)}
             optional |= {**self._scaler, _RANDOM: Item(ms.get_rng_state(), own=True)}
             optional |= self._totals() if sums else {}
-            for key, item in {**self._state, **self._pending(sums)}.items():
-                may_lack = key in fresh or key.startswith(f"optimizer/{matching.MASTER}")
+            as_saved = conversion.verify(saved, self._state)
+            for key, item in {**as_saved, **self._pending(sums)}.items():
+                may_lack = key in fresh or matching.is_master(key.partition("/")[2])
                 (optional if may_lack else items)[key] = item
             if all(_fits(saved, key, item) for key, item in self._average.items()):
                 items |= self._average
@@ -170,8 +171,11 @@ class StepState:
             if key not in items:  # the mean loss of the update in progress is then unknown
                 set_values(item.tensor, np.array(np.nan))
         for weight, master in zip(self._optimizer.weights, self._optimizer.masters):
-            if master is not weight and f"optimizer/{master.name}" not in items:
+            is_copy = master is not weight and master.dtype == ms.float32
+            if is_copy and f"optimizer/{master.name}" not in items:
                 overwrite(master, widen(weight))
+        if with_optimizer:
+            conversion.load(saved, self._state, self._optimizer.weights)
 
     def _without(self, keys: Collection[str]) -> dict[str, Item]:
         return {key: item for key, item in self._model.items() if key not in keys}

@@ -4,12 +4,13 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import mindspore as ms
-from mindspore import ParameterTuple, Tensor, ops
+from mindspore import Parameter, ParameterTuple, Tensor, ops
 
+from .. import low_bit
 from ..parallel import on_cpu
 from ..parallel.exchange import Share
 from ..parallel.owners import in_buckets
-from ..tensors import cast, store, widen
+from ..tensors import cast, reread, store, widen
 from ..tuples import column, each, pick
 from .graph import write
 from .plan import Entry
@@ -30,6 +31,7 @@ class QKClip:
     ) -> None:
         self.weights, self.masters, self.on_cpu = weights, masters, on_cpu()
         self.mastered = tuple(master is not weight for weight, master in zip(weights, masters))
+        self.has_residuals = any(master.dtype == ms.int8 for master in masters)
         self.names = tuple(weight.name for weight in weights)
         # A CPU graph cannot read a bfloat16 Parameter a second time, between two writes.
         self.unreadable = tuple(
@@ -48,7 +50,10 @@ class QKClip:
         self.frozen = tuple(frozen)
 
     def __call__(self) -> Any:
-        arguments = self.masters, self.names, self.layers, self.threshold, self.split, self.merge
+        shown = self.masters
+        if self.has_residuals:
+            shown = each(ops.partial(_updated, self.on_cpu), self.weights, self.masters)
+        arguments = shown, self.names, self.layers, self.threshold, self.split, self.merge
         pairs = tuple(self.scaling(*arguments))
         if pairs and self.frozen:
             pairs = pick(pairs, _others(column(pairs, 0), self.frozen))
@@ -59,6 +64,13 @@ class QKClip:
         targets = (pick(self.mastered, indices), pick(self.weights, indices))
         masters = pick(self.masters, indices)
         return each(ops.partial(write, self.on_cpu), *targets, masters, each(widen, clipped))
+
+
+def _updated(on_cpu: bool, weight: Parameter, master: Parameter) -> Tensor:
+    """The master, as the update has left it."""
+    if master.dtype != ms.int8:
+        return master
+    return low_bit.join(reread(weight) if on_cpu else weight.value(), master)
 
 
 @ops.constexpr(reuse_result=False)
@@ -105,6 +117,7 @@ class WeightBroadcast:
         self.share = Share([e.layout.local_shape for e in entries], replicas, root, self.dtype)
 
     def __call__(self, zero: Tensor) -> Tensor:
-        weights, zero = self.share(each(ops.partial(cast, self.dtype), self.sources), zero)
+        sources = each(ops.partial(_updated, self.on_cpu), self.weights, self.sources)
+        weights, zero = self.share(each(ops.partial(cast, self.dtype), sources), zero)
         # The root writes too: the compiler would drop a collective whose result it does not use.
         return ops.depend(zero, each(ops.partial(store, self.on_cpu), self.weights, weights))

@@ -8,7 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, ops
 
-from .. import aclnn
+from .. import aclnn, low_bit
 from ..native.plan import has_kernel
 from ..parallel import on_cpu, shapes_are_global
 from ..tensors import cast, store, widen
@@ -33,7 +33,7 @@ class Bucket:
 
     def __init__(self, entries: Sequence[Entry], state: State) -> None:
         self.indices = tuple(entry.index for entry in entries)
-        stacks = _find_stacks(entries)
+        stacks = _find_stacks(entries, state)
         stacked = [n for stack in stacks for n in stack]
         alone = sorted(set(range(len(entries))) - set(stacked))
         self.positions = tuple(tuple(own) for own in (alone, *stacks) if own)
@@ -77,7 +77,7 @@ def is_fused(entry: Entry, state: State) -> bool:
     )
 
 
-def _find_stacks(entries: Sequence[Entry]) -> list[list[int]]:
+def _find_stacks(entries: Sequence[Entry], state: State) -> list[list[int]]:
     """The positions of small parameters that go through their rule as one tensor.
 
     An operator on a LoRA matrix takes less time than its launch, so an update of many costs what
@@ -90,10 +90,17 @@ def _find_stacks(entries: Sequence[Entry]) -> list[list[int]]:
     for position, entry in enumerate(entries):
         shape, scales = entry.layout.local_shape, tuple(piece.scale for piece in entry.pieces)
         small = len(shape) > 0 and 0 < math.prod(shape) <= _MOST_STACKED
-        if small and vars(type(entry.rule)).get("stackable"):
+        # Joined codes would have other groups.
+        if small and not _scales(entry, state) and vars(type(entry.rule)).get("stackable"):
             key = id(entry.rule), shape, scales, entry.rate_place, entry.decay_place, entry.missed
             alike.setdefault(key, []).append(position)
     return [positions for positions in alike.values() if len(positions) >= _FEWEST_IN_A_STACK]
+
+
+def _scales(entry: Entry, state: State) -> tuple[Parameter | None, ...]:
+    """Those of each slot, or () if none is in 8 bits."""
+    scales = state.scales[entry.index]
+    return scales if any(own is not None for own in scales) else ()
 
 
 @ms.jit_class
@@ -107,6 +114,7 @@ class _Separate:
         self.masters = tuple(state.masters[entry.index] for entry in entries)
         self.mastered = tuple(a is not b for a, b in zip(self.weights, self.masters))
         self.states = tuple(state.moments[entry.index] for entry in entries)
+        self.scales = tuple(_scales(entry, state) for entry in entries)
         self.fused = tuple(is_fused(entry, state) for entry in entries)
         self.rates = tuple(entry.rate_place for entry in entries)
         self.decays = tuple(
@@ -116,13 +124,13 @@ class _Separate:
 
     def update(self, grads: Tensors, values: Tensors, step: Any, factor: Any, after: Any) -> Any:
         numbers = pick(values, self.rates), pick(values, self.decays), self.steps(step)
-        targets = self.fused, self.mastered, self.weights, self.masters, self.states
+        targets = self.fused, self.mastered, self.weights, self.masters, self.states, self.scales
         one = ops.partial(_update, self.on_cpu, factor, after)
         return each(one, self.rules, self.labels, grads, *numbers, *targets)
 
     def directions(self, grads: Tensors, step: Tensor, factor: Any, after: Any) -> Tensors:
         one = ops.partial(_direction, self.on_cpu, factor, after)
-        return each(one, self.rules, self.labels, grads, self.steps(step), self.states)
+        return each(one, self.rules, self.labels, grads, self.steps(step), self.states, self.scales)
 
     def apply(self, updates: Tensors, scales: Any, values: Tensors, step: Any, after: Any) -> Any:
         numbers = pick(values, self.rates), pick(values, self.decays), self.steps(step)
@@ -209,6 +217,7 @@ def _update(
     weight: Parameter,
     master: Parameter,
     state: tuple[Parameter, ...],
+    scales: Any,
 ) -> Tensor:
     g = scaled(factor, ops.depend(grad, after))
     if fused and not mastered:
@@ -217,8 +226,12 @@ def _update(
     if fused:
         g = ops.depend(g, aclnn.assign(master, p))
         return store(on_cpu, weight, _fused_adamw(rule, master, g, state, rate, decay, step))
-    result = rule.update(p, g, _widened(state), rate, decay, step)
-    return write(on_cpu, mastered, weight, master, _kept(on_cpu, label, result, weight, state))
+    values = _widened(p if mastered else after, state, scales)
+    if scales:  # weight, codes and gradient are widened in turn, for fewer temporaries
+        g = scaled(factor, ops.depend(grad, values[-1]))
+    result = rule.update(p, g, values, rate, decay, step)
+    p = _kept(on_cpu, label, result, weight, state, scales, step)
+    return write(on_cpu, mastered, weight, master, p)
 
 
 def _fused_adamw(rule: Any, p: Any, g: Tensor, state: Any, lr: Any, wd: Any, step: Any) -> Tensor:
@@ -230,10 +243,19 @@ def _fused_adamw(rule: Any, p: Any, g: Tensor, state: Any, lr: Any, wd: Any, ste
 
 
 def _direction(
-    on_cpu: bool, factor: Any, after: Any, rule: Any, label: str, grad: Any, step: Any, state: Any
+    on_cpu: bool,
+    factor: Any,
+    after: Any,
+    rule: Any,
+    label: str,
+    grad: Any,
+    step: Any,
+    state: Any,
+    scales: Any,
 ) -> Tensor:
     g = scaled(factor, ops.depend(grad, after))
-    return _kept(on_cpu, label, rule.direction(g, _widened(state), step), grad, state)
+    result = rule.direction(g, _widened(after, state, scales), step)
+    return _kept(on_cpu, label, result, grad, state, scales, step)
 
 
 def _apply(
@@ -261,16 +283,22 @@ def scaled(factor: Tensor | None, grad: Tensor) -> Tensor:
     return widen(grad) if factor is None else widen(grad) * factor
 
 
-def _widened(state: tuple[Parameter, ...]) -> Tensors:
+def _widened(after: Tensor, state: tuple[Parameter, ...], scales: Any) -> Tensors:
+    if scales:
+        return low_bit.read(after, state, scales)
     return each(widen, state) if state else ()
 
 
-def _kept(on_cpu: bool, label: str, result: Any, like: Tensor, state: Any) -> Tensor:
+def _kept(
+    on_cpu: bool, label: str, result: Any, like: Tensor, state: Any, scales: Any, step: Tensor
+) -> Tensor:
     """Store the state that a rule has returned, and give the Tensor that came with it."""
     value, new = checked_pair(label, "a weight or direction", result, like, state)
     if not state:
         return value
     value, new = _read_now(value), each(_read_now, new)
+    if scales:
+        return low_bit.write(value, new, state, scales, step)
     return ops.depend(value, each(ops.partial(store, on_cpu), state, new))
 
 
@@ -325,6 +353,8 @@ def read(after: Tensor, mastered: bool, weight: Parameter, master: Parameter) ->
     weight = ops.depend(weight.value(), after)
     if not mastered:
         return widen(weight)
+    if master.dtype == ms.int8:
+        return low_bit.join(weight, master)
     seen, rounded = weight.astype(ms.float32), master.astype(weight.dtype)
     # MindSpore drops a cast to float16 and back, and on CPU cannot compare bfloat16.
     same = rounded == weight if weight.dtype == ms.float16 else rounded.astype(ms.float32) == seen
@@ -332,6 +362,9 @@ def read(after: Tensor, mastered: bool, weight: Parameter, master: Parameter) ->
 
 
 def write(on_cpu: bool, mastered: bool, weight: Parameter, master: Parameter, value: Any) -> Tensor:
+    exact = value
+    if master.dtype == ms.int8:
+        value, exact = low_bit.split(value)
     done = store(on_cpu, weight, value)
     # Through `depend`, because MindSpore can lose a side effect whose result is not returned.
-    return ops.depend(aclnn.assign(master, cast(ms.float32, value)), done) if mastered else done
+    return ops.depend(aclnn.assign(master, cast(master.dtype, exact)), done) if mastered else done

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mindspore import Parameter, Tensor
 
+from .. import low_bit
 from .._mindspore.loading import saved_type
 from ..tensors import cast, overwrite, widen
 
@@ -34,6 +35,38 @@ def load(pairs: Iterable[tuple[Parameter, Tensor]]) -> None:
         # Lazy state would take over the memory of the values themselves.
         own = Tensor(widen(values).asnumpy().copy()) if target.has_init else values
         overwrite(target, cast(target.dtype, own))
+
+
+def converted(saved: Mapping[str, Any], own: Mapping[str, Parameter]) -> dict[str, Any]:
+    """`saved`, where state that only one side keeps in 8 bits has the form and names of `own`.
+
+    A master is put together from its residual and its weight, which one of the two must have.
+    """
+    result = dict(saved)
+    for name, target in own.items():
+        plain = low_bit.plain_name(name)
+        codes, scales = low_bit.codes_name(plain), low_bit.scales_name(plain)
+        source, weight = plain if name == codes else codes, name.partition(".")[2]
+        if name in saved or name == scales or source not in saved:
+            continue
+        values = saved[source]
+        if not isinstance(values, Tensor) or tuple(values.shape) != tuple(target.shape):
+            result[name] = values  # for `load` to refuse
+        elif name == codes and scales in own:
+            result[name], result[scales] = low_bit.encode(widen(values), target, own[scales], None)
+        elif name == codes:
+            result[name] = low_bit.split(widen(values))[1]
+        elif getattr(saved.get(scales), "size", -1) >= low_bit.count_groups(values.size):
+            result[name] = low_bit.decode(values, result.pop(scales))
+        elif name == f"master.{weight}":
+            result[name] = low_bit.join(saved.get(weight, own.get(weight)), values)
+        del result[source]
+    return result
+
+
+def load_values(values: Mapping[str, Tensor], own: Mapping[str, Parameter]) -> None:
+    """`load`, by name, into state of either form."""
+    load((own[name], tensor) for name, tensor in converted(values, own).items())
 
 
 def without_aliases(tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,10 +94,15 @@ def load_state_dict(
     """
     if not isinstance(saved, Mapping):
         raise TypeError(f"state_dict must be a dict of Tensors, but got {type(saved).__name__}")
-    known = {*own, *elsewhere, CHANGES}
+    saved = converted(saved, own)
+    known = {*map(low_bit.plain_name, (*own, *elsewhere)), CHANGES}
     keys = IncompatibleKeys(
         [key for key in own if key not in saved and key != CHANGES],
-        [key for key in saved if key not in known and not str(key).startswith(_ALIASES)],
+        [
+            key
+            for key in saved
+            if low_bit.plain_name(str(key)) not in known and not str(key).startswith(_ALIASES)
+        ],
     )
     if strict and any(keys):
         raise RuntimeError(

@@ -99,7 +99,7 @@ class _Writer:
             "decay": (self._value(entry.decay_place), 0.0),
             "missed": entry.missed,
             "master": self._hold(None if master is weight else master),
-            "moments": [self._moment(moment) for moment in self.state.moments[index]],
+            "moments": list(map(self._moment, self.state.moments[index], self.state.scales[index])),
             "direction": NONE,
             "neurons": self._hold(next(iter(self.state.matrices[index]), None) if whole else None),
             "matrices": _matrices(entry) if whole and entry.needs_matrices else [],
@@ -108,10 +108,11 @@ class _Writer:
     def _value(self, place: int | None) -> int:
         return NONE if place is None else self.first_value + place
 
-    def _moment(self, moment: Parameter) -> Any:
+    def _moment(self, moment: Parameter, scales: Parameter | None) -> Any:
+        coded = {} if scales is None else {"scales": self._hold(scales)}
         if isinstance(moment, InFile):
-            return NONE, {"offset": moment.offset, "dtype": str(moment.dtype).lower()}
-        return self._hold(moment)
+            return NONE, {"offset": moment.offset, "dtype": str(moment.dtype).lower()}, coded
+        return self._hold(moment), coded
 
     def _hold(self, param: Parameter | None) -> int:
         if param is None:

@@ -28,7 +28,16 @@ from .graph import scaled
 from .grouped import GroupedOptimizer
 from .plan import Choice, Entry, summarize
 from .rule import UNDECLARED, Rule, check_rule, needs_python
-from .state import Counts, Partition, State, StateSlot, Storage, choose_dtype, mark_as_clone
+from .state import (
+    Counts,
+    Partition,
+    State,
+    StateSlot,
+    Storage,
+    choose_dtype,
+    choose_masters,
+    mark_as_clone,
+)
 from .update import Update
 
 _check_in_graph = ops.constexpr(arguments.gradients, reuse_result=False, check=False)
@@ -43,7 +52,7 @@ class MatrixOptions(TypedDict, total=False):
     state_dtype: Any
     shard_state: bool
     bucket_size: int
-    master_weights: bool
+    master_weights: bool | str
     decay_norms_and_biases: bool
     loss_scale: float
 
@@ -66,11 +75,12 @@ class Optimizer(GroupedOptimizer):
         backend: "auto", "native" or "graph".
         offload: An `Offload`, to keep the state in a file, or on an Ascend in host memory.
         state_dtype: "float32"; "bfloat16"; "auto" for bfloat16 beside bfloat16 parameters, and
-            else float32; or "parameter" for each parameter's own type.
+            else float32; "parameter" for each parameter's own type; or "int8" for 8-bit codes.
         shard_state: Data-parallel replicas divide the parameters' state and work among them.
         bucket_size: The most elements that a rank exchanges or batches at once, unless one
             parameter has more.
         master_weights: Whether half-precision parameters are updated through float32 copies.
+            With "int8", a bfloat16 weight keeps one more byte in place of its copy.
         decay_norms_and_biases: False spares them from weight decay. Without a network, they are
             the parameters with fewer than two dimensions.
         loss_scale: What the gradients are divided by, as in `nn.Optimizer`. It is for a
@@ -81,7 +91,8 @@ class Optimizer(GroupedOptimizer):
         compiles: Whether the update is compiled in PyNative too.
         entries: The plan, one record per parameter.
         layouts: Each parameter's `ShardLayout`.
-        masters: Each half-precision parameter's float32 copy, and each other parameter itself.
+        masters: Each half-precision parameter's float32 copy or int8 residual, and each other
+            parameter itself.
         update: The Cell of the update. When it is replaced, what was compiled from it is stale.
     """
 
@@ -106,7 +117,7 @@ class Optimizer(GroupedOptimizer):
         state_dtype: Any = "float32",
         shard_state: bool = False,
         bucket_size: int = 1 << 23,
-        master_weights: bool = True,
+        master_weights: bool | str = True,
         decay_norms_and_biases: bool = True,
         loss_scale: float = 1.0,
     ) -> None:
@@ -117,7 +128,7 @@ class Optimizer(GroupedOptimizer):
         backend, described = choose_backend(backend), adapt(model)
         if model is not None:
             check_model(described)
-        masters = checks.flag("master_weights", master_weights)
+        masters = choose_masters(master_weights)
         # Past Cell's registry: a child Cell's parameters would count as state.
         self.__dict__.update(
             _first_tuple=None,  # only so that the property is listed, and first

@@ -15,7 +15,7 @@ import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor
 from mindspore.common.initializer import initializer
 
-from .. import checks
+from .. import checks, low_bit
 from ..offload import Offload
 from ..offload.moments import InFile, Moment, pipeline_stage, place_moments
 from ..parallel import ShardLayout, on_cpu, shapes_are_global
@@ -30,6 +30,7 @@ _DTYPES = {
     "bfloat16": (ms.bfloat16, ms.bfloat16, ms.bfloat16),
     "auto": (ms.float32, ms.bfloat16, ms.float32),
     "parameter": (ms.float32, ms.bfloat16, ms.float16),
+    "int8": (ms.float32, ms.float32, ms.float32),  # of the slots that are not kept as codes
 }
 _MASTER = Slot("master")
 INCOMPLETE = "; the optimizer's state is now incomplete, so load the last checkpoint"
@@ -71,7 +72,7 @@ class Storage:
     """
 
     dtype: str
-    master_weights: bool
+    master_weights: bool | str
     offload: Offload | None
     renamed: Mapping[str, str]
     partition: Callable[[], Partition]
@@ -84,6 +85,15 @@ class Storage:
 def choose_dtype(value: Any) -> str:
     name = str(value).lower() if isinstance(value, ms.Type) else value
     return checks.choice("state_dtype", name, _DTYPES)
+
+
+def choose_masters(value: Any) -> bool | str:
+    if isinstance(value, bool):
+        return value
+    if (str(value).lower() if isinstance(value, ms.Type) else value) != "int8":
+        kind = ValueError if isinstance(value, str) else TypeError
+        raise kind(f"master_weights must be True or False, or 'int8', but got {value!r}")
+    return "int8"
 
 
 class Counts:
@@ -131,10 +141,12 @@ class State:
 
     Attributes:
         moments: Each parameter's slots per entry, in its rule's order; () if they are not here.
+        scales: For each of the `moments`, its scales if it holds 8-bit codes, and else None.
         matrices: The same for the slots per matrix. Each is (matrices, numbers), with the numbers
             of a parameter's pieces side by side.
         by_slot: For each slot per entry of the `listed` rules, one Parameter per entry.
-        masters: Each half-precision parameter's float32 copy, and each other parameter itself.
+        masters: Each half-precision parameter's float32 copy or int8 residual, and each other
+            parameter itself.
         slots: All state that this rank keeps.
         names: The names of each parameter's state, whichever rank keeps it.
         file: The scratch file, if some moment is offloaded to one.
@@ -161,6 +173,10 @@ class State:
             tuple(self._per_entry(entry, *pair) for pair in wanted.get(entry.index, ()))
             for entry in entries
         )
+        self.scales = tuple(
+            tuple(self._scales(entry, *pair) for pair in wanted.get(entry.index, ()))
+            for entry in entries
+        )
         slots = dict.fromkeys(slot.name for rule in listed for slot in slots_of(rule, "entry"))
         self.by_slot = {
             slot: ParameterTuple(self._or_placeholder(slot, entry) for entry in entries)
@@ -172,6 +188,8 @@ class State:
             else param
             for param, entry in zip(params, entries)
         )
+        if storage.master_weights == "int8":
+            _warn_of_wide_masters([entry.name for entry in own if entry.dtype == ms.float16])
         self.matrices = tuple(
             tuple(self._per_matrix(entry, slot) for slot in entry.matrix_slots) for entry in entries
         )
@@ -193,23 +211,32 @@ class State:
         return self._storage.partition() if shapes_are_global() else Partition()
 
     def _names(self, entry: Entry) -> list[str]:
-        others = [*[_MASTER] * self._has_master(entry), *entry.matrix_slots]
-        moments = [moment.name for _, moment in self._wanted(entry)]
-        return moments + [f"{slot}.{entry.name}" for slot in others]
+        moments = [moment for _, moment in self._wanted(entry)]
+        return [
+            *(moment.name for moment in moments),
+            *(low_bit.scales_name(x.name) for x in moments if x.dtype in low_bit.TYPES),
+            *([self._master(entry).name] if self._has_master(entry) else []),
+            *(f"{slot}.{entry.name}" for slot in entry.matrix_slots),
+        ]
 
     def _has_master(self, entry: Entry) -> bool:
-        return self._storage.master_weights and entry.dtype != ms.float32
+        return bool(self._storage.master_weights) and entry.dtype != ms.float32
 
     def _master(self, entry: Entry) -> Moment:
-        return Moment(f"{_MASTER}.{entry.name}", tuple(self.weights[entry.index].shape))
+        name, shape = f"{_MASTER}.{entry.name}", tuple(self.weights[entry.index].shape)
+        if self._storage.master_weights == "int8" and entry.dtype == ms.bfloat16:
+            return Moment(low_bit.codes_name(name), shape, ms.int8)
+        return Moment(name, shape)
 
     def _wanted(self, entry: Entry) -> list[tuple[Slot, Moment]]:
-        shapes = entry.rule.state_shapes(tuple(self.weights[entry.index].shape))
-        renamed, dtype = self._storage.renamed, self._storage.beside(entry.dtype)
-        return [
-            (slot, Moment(f"{renamed.get(slot, slot)}.{entry.name}", tuple(shape), dtype))
-            for slot, shape in zip(slots_of(entry.rule, "entry"), shapes)
-        ]
+        own, wanted = tuple(self.weights[entry.index].shape), []
+        for slot, shape in zip(slots_of(entry.rule, "entry"), entry.rule.state_shapes(own)):
+            name = f"{self._storage.renamed.get(slot, slot)}.{entry.name}"
+            dtype = self._storage.beside(entry.dtype)
+            if self._storage.dtype == "int8" and tuple(shape) == own and entry.size:
+                name, dtype = low_bit.codes_name(name), ms.int8 if slot.signed else ms.uint8
+            wanted.append((slot, Moment(name, tuple(shape), dtype)))
+        return wanted
 
     def _offload(self, own: Sequence[Entry], wanted: Sequence[tuple[Entry, Moment]]) -> None:
         offload = self._storage.offload
@@ -243,13 +270,24 @@ class State:
         param, layout = self.weights[entry.index], entry.state_layout
         if moment.shape != tuple(param.shape):
             layout = replace(layout, local_shape=moment.shape, tp_dim=0)
-        state = self._create(moment, layout, partial(float, slot.init))
+        is_coded = moment.dtype in low_bit.TYPES
+        initial = low_bit.constant(slot.init, slot.signed)[0] if is_coded else slot.init
+        state = self._create(moment, layout, partial(float, initial))
         if state is not self._earlier.get(moment.name):
-            if moment.dtype not in (self._storage.beside(ms.float32), ms.float32):
+            if moment.dtype not in (self._storage.beside(ms.float32), ms.float32, *low_bit.TYPES):
                 loading.watch_narrowing(state)
             if moment.shape == tuple(param.shape) and shapes_are_global():
                 mark_as_clone(state, param)
         return state
+
+    def _scales(self, entry: Entry, slot: Slot, codes: Moment) -> Parameter | None:
+        """Those of this rank's shard alone, since MindSpore cuts only what has a weight's shape."""
+        if codes.dtype not in low_bit.TYPES:
+            return None
+        shape = (low_bit.count_groups(math.prod(codes.shape) // self.shards(entry)),)
+        layout = replace(entry.state_layout, local_shape=shape, tp_dim=0)
+        initial = partial(float, low_bit.constant(slot.init, slot.signed)[1])
+        return self._create(Moment(low_bit.scales_name(codes.name), shape), layout, initial)
 
     def _per_matrix(self, entry: Entry, slot: Slot) -> Parameter | None:
         layout = matrix_state_layout(entry, slot)
@@ -344,6 +382,15 @@ def _warn_of_float16(moments: Sequence[Moment]) -> None:
         )
 
 
+def _warn_of_wide_masters(names: Sequence[str]) -> None:
+    if names:
+        warnings.warn(
+            f"master_weights='int8' serves bfloat16 weights, but {names[0]} is float16; such "
+            "weights keep their float32 masters",
+            stacklevel=2,
+        )
+
+
 def _check_names(entries: Sequence[Entry], listed: Sequence[Rule]) -> None:
     """Rules may share a slot's name only if they have it from one base, and so mean the same."""
     users: dict[str, Rule] = {}
@@ -354,6 +401,8 @@ def _check_names(entries: Sequence[Entry], listed: Sequence[Rule]) -> None:
             other = users.setdefault(slot, rule)
             if slot == _MASTER or slots.count(slot) > 1:
                 rival = "the float32 master" if slot == _MASTER else "itself"
+            elif (plain := low_bit.plain_name(slot)) != slot:
+                rival = f"{plain!r} in 8 bits"
             elif not (_bases(rule) & _bases(other)):
                 rival = f"the rule {other.name}"
             else:

@@ -18,7 +18,7 @@ _PAGE = 4096  # a write that starts inside a page would have to read it first
 
 
 class Moment(NamedTuple):
-    """A tensor of state that may be offloaded, of a floating type."""
+    """A tensor of state that may be offloaded."""
 
     name: str
     shape: tuple[int, ...]
@@ -26,7 +26,7 @@ class Moment(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * (4 if self.dtype == ms.float32 else 2)
+        return math.prod(self.shape) * _numpy_type(self.dtype).itemsize
 
 
 class InFile:

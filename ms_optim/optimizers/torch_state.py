@@ -11,7 +11,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
-from .. import checks
+from .. import checks, low_bit
 from ..engine import loading
 from ..engine.optimizer import Optimizer
 from ..engine.plan import Entry
@@ -64,9 +64,14 @@ def load_torch_state(
         warnings.warn(f"{said}; the run goes on with the value here", stacklevel=2)
 
     optimizer.init_parameters_data()
+    state = {slot.parameter.name: slot.parameter for slot in optimizer.state_slots()}
     for entry, saved in pairs:
-        slots = entry.rule.slots if entry.updated_here else ()
-        loading.load((targets[x][entry.index], Tensor(_values(entry, saved, x))) for x in slots)
+        for slot in entry.rule.slots if entry.updated_here else ():
+            name = targets[slot][entry.index].name
+            parts = {x: state[x] for x in (name, low_bit.scales_name(name)) if x in state}
+            loading.load_values(
+                {low_bit.plain_name(name): Tensor(_values(entry, saved, slot))}, parts
+            )
     if counts:
         total = optimizer.first_step + max(counts.values())
         overwrite(optimizer.global_step, Tensor([total], ms.int32))

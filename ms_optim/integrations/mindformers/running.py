@@ -5,6 +5,7 @@ import sys
 import traceback
 import warnings
 
+from ... import low_bit
 from ...engine.optimizer import Optimizer
 from ...engine.rule import slots_of
 from ...engine.state import Partition, is_mirrored
@@ -15,7 +16,7 @@ from .config import MODEL, get
 from .model import is_stock
 
 # Relocation moves the first two by name. A master follows its weight at the next update.
-_RELOCATED = ("adam_m", "adam_v", "master")
+_RELOCATED = ("adam_m", "adam_v", "master", "master_int8")
 
 
 def trainers_partition() -> Partition:
@@ -36,9 +37,18 @@ def check_state_follows(optimizer: Optimizer) -> None:
         return
     job = context.Context().config
     state = [slot.parameter for slot in optimizer.state_slots()]
-    if not job.get("use_legacy_format", True) or job.get("checkpoint"):
+    scales = [x.name for x in state if x.name == low_bit.scales_name(x.name)]
+    is_new_format = not job.get("use_legacy_format", True) or job.get("checkpoint")
+    is_cut_anew = all(map(job.get, ("load_checkpoint", "resume_training", "auto_trans_ckpt")))
+    if scales and (is_new_format or is_cut_anew):
+        raise ValueError(
+            f"{scales[0]} would not be resumed: with state_dtype: int8 each rank must load its own "
+            "file. Set use_legacy_format: True and no checkpoint section, and resume with "
+            "auto_trans_ckpt: False"
+        )
+    if is_new_format:
         _check_resumable(optimizer)
-    elif owned := [
+    elif owned := scales + [
         f"{slot}.{e.name}"
         for e in optimizer.entries
         for slot in e.matrix_slots

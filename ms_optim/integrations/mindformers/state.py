@@ -8,6 +8,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor
 
+from ... import low_bit
 from ...engine import loading
 from ...engine.optimizer import Optimizer
 from ...optimizers.adamw import FUSED_PREFIXES
@@ -18,6 +19,7 @@ _OTHER_PREFIX = {
     **{fused: plain for plain, fused in FUSED_PREFIXES.items()},
     "master": "main_param",  # as MindFormers 2.x names them
 }
+_MASTERS = "master.", "master_int8."
 
 
 def load_state(optimizer: Optimizer, state: Any) -> None:
@@ -37,24 +39,29 @@ def load_state(optimizer: Optimizer, state: Any) -> None:
         raise TypeError(
             f"state must be a dict of Tensors or a path, but got {type(state).__name__}"
         )
-    found, fused = [], False
-    for target in (slot.parameter for slot in optimizer.state_slots()):
-        prefix, _, rest = target.name.partition(".")
-        names = target.name, f"{_OTHER_PREFIX.get(prefix, prefix)}.{rest}"
-        name = next((name for name in names if name in state), None)
-        if name is None and prefix == "master":  # MindFormers 1.9 has none; the weights stand in
-            continue
-        if name is None:
-            what = "NorMuon's state " if prefix == "neuron_v" else ""
-            raise ValueError(f"the saved state lacks {what}{target.name}")
-        fused |= name.startswith("exp_avg")
-        found.append((target, state[name]))
+    own = {slot.parameter.name: slot.parameter for slot in optimizer.state_slots()}
+    named, fused = dict(state), False
+    for plain in dict.fromkeys(map(low_bit.plain_name, own)):
+        prefix, _, rest = plain.partition(".")
+        other = f"{_OTHER_PREFIX.get(prefix, prefix)}.{rest}"
+        source = plain if state.keys() & _forms(plain) else other
+        named |= {to: state[x] for to, x in zip(_forms(plain), _forms(source)) if x in state}
+        fused |= source.startswith("exp_avg")
+    named = loading.converted(named, {weight.name: weight for weight in optimizer.parameters} | own)
+    # MindFormers 1.9 has no masters; the weights stand in.
+    for name in (x for x in own if x not in named and not x.startswith(_MASTERS)):
+        what = "NorMuon's state " if name.startswith("neuron_v.") else ""
+        raise ValueError(f"the saved state lacks {what}{name}")
     if "global_step" not in state or state["global_step"].size != 1:
         raise ValueError("the saved state lacks global_step, as one number")
     updates = int(state["global_step"].asnumpy().item()) + fused
-    loading.load(found)
+    loading.load((target, named[name]) for name, target in own.items() if name in named)
     overwrite(optimizer.global_step, Tensor([updates + optimizer.first_step], ms.int32))
     optimizer.state_was_replaced()
+
+
+def _forms(name: str) -> tuple[str, ...]:
+    return name, low_bit.codes_name(name), low_bit.scales_name(name)
 
 
 class MasterReloading:
@@ -65,7 +72,7 @@ class MasterReloading:
     _snapshot: Mapping[str, int | None] | None = None
 
     def save_main_params_snapshot(self) -> None:
-        """Before a load: note the float32 masters, to tell afterwards which of them it brought."""
+        """Before a load: note the masters, to tell afterwards which of them it brought."""
         self._snapshot = {master.name: _checksum(master) for master, _ in self._with_masters()}
 
     def reload_main_params_from_model(self) -> None:
@@ -73,10 +80,13 @@ class MasterReloading:
         snapshot, self._snapshot = self._snapshot, None
         for master, weight in self._with_masters():
             if snapshot is None or snapshot[master.name] == _checksum(master):
-                overwrite(master, widen(weight.init_data() if weight.has_init else weight))
+                values = widen(weight.init_data() if weight.has_init else weight)
+                loading.load_values({f"master.{weight.name}": values}, {master.name: master})
 
     def _with_masters(self) -> list[tuple[Tensor, Tensor]]:
-        weights = {f"master.{weight.name}": weight for weight in self.parameters}
+        weights = {
+            prefix + weight.name: weight for weight in self.parameters for prefix in _MASTERS
+        }
         slots = (slot.parameter for slot in self.state_slots())
         return [(slot, weights[slot.name]) for slot in slots if slot.name in weights]
 
