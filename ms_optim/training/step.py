@@ -374,7 +374,9 @@ class TrainStep:
             batch = self._begin(args, named)
             # Without a compile, only a stop between the halves lets ranks hear of a bad batch.
             eager = in_pynative() and (world_size() > 1 or self._update.compiles)
-            if self._accumulator.active or self._frozen.indices or eager or self.swap_manager:
+            # Before the update's branch, one graph on an Ascend holds on to temporaries.
+            lean = self.swap_manager or self._adapter.uses_host
+            if self._accumulator.active or self._frozen.indices or eager or lean:
                 # Apart, the network is compiled once rather than with and without the update.
                 outputs = self._first_half(batch)
                 self._second_half()
