@@ -7,8 +7,8 @@ import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn
 
 from ..native import plan
+from ..native.encoding import NONE
 from ..native.kernel import Kernel
-from ..native.words import NONE
 from ..offload.moments import InFile
 from .hyperparameters.groups import GroupRule
 from .hyperparameters.table import Table, variable

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from . import machine, words
+from . import encoding, machine
 
 PATH = Path(__file__).resolve().with_name("libkernels.native.so")
 INSTRUCTIONS = ("generic", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx")
@@ -53,7 +53,9 @@ class Library:
             raise Unavailable(f"its library does not load: {error}") from None
         self._c.mso_message.restype = ctypes.c_char_p
         self._c.mso_workspace.restype = self._c.mso_take_work.restype = ctypes.c_int64
-        current = self._c.mso_version() == words.VERSION and hasattr(self._c, "mso_use_int16_above")
+        current = self._c.mso_version() == encoding.VERSION and hasattr(
+            self._c, "mso_use_int16_above"
+        )
         if not current or not self._enums_agree():
             raise Unavailable("its library was built from other sources; install ms_optim again")
         self.supported = tuple(
@@ -97,7 +99,7 @@ class Library:
     def uses_int16(self, iteration: tuple[Any, ...], matrix: tuple[int, int]) -> bool:
         """Whether any product for a matrix of this shape is in int16, where that was asked for."""
         shape, answer = np.array(matrix, np.int32), np.zeros(1, np.int32)
-        self.call_on_arrays("mso_uses_int16", words.encode(iteration), shape, answer)
+        self.call_on_arrays("mso_uses_int16", encoding.encode(iteration), shape, answer)
         return bool(answer[0])
 
     def workspace_bytes(self) -> int:
@@ -145,7 +147,7 @@ class Library:
         """Whether the C++ numbers each choice as Python does. It spells "avx2" as kAvx2."""
         for symbol, names in (
             ("mso_instruction_names", INSTRUCTIONS),
-            ("mso_precision_names", words.PRECISIONS),
+            ("mso_precision_names", encoding.PRECISIONS),
             ("mso_blas_names", machine.BLAS_KINDS),
         ):
             if (listing := getattr(self._c, symbol, None)) is None:
@@ -192,7 +194,7 @@ class Library:
             exact = 1.5 * exact - 0.5 * exact @ (exact.T @ exact)
         inputs = tall, tall.T.copy()
         outputs = [np.zeros_like(matrix) for matrix in inputs]
-        plan = words.encode(words.iteration(precision, steps))
+        plan = encoding.encode(encoding.iteration(precision, steps))
         self.call_on_arrays("mso_orthogonalize", plan, *inputs, *outputs)
         errors = np.stack([outputs[0], outputs[1].T]) - exact
         return float(np.linalg.norm(errors) / np.linalg.norm(exact))

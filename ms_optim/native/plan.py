@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import words
+from . import encoding
 
 Fields = dict[str, Any]
 _METHODS = ("update", "moments", "correction", "direction", "transform", "normalize_rows", "apply")
@@ -20,14 +20,14 @@ def has_kernel(rule: Any) -> bool:
     )
 
 
-def rule_fields(rule: Any, momentum_at: int = words.NONE) -> Fields:
+def rule_fields(rule: Any, momentum_at: int = encoding.NONE) -> Fields:
     """A rule's kernel and settings. `momentum_at` is the tensor that holds a scheduled momentum."""
     return _KERNELS[_path(rule)](rule, momentum_at)
 
 
 def encode(plan: Fields) -> np.ndarray:
     """Each field follows the hash of its name, which the kernel checks. A string is its hash."""
-    return words.encode(_named(plan))
+    return encoding.encode(_named(plan))
 
 
 def _moments(rule: Any, momentum_at: int) -> Fields:

@@ -9,7 +9,7 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from .. import checks
-from ..native import load, words
+from ..native import encoding, load
 from ..native.kernel import Kernel, choose_backend
 from ..tensors import cast
 from .coefficients import METHODS, RATIONAL_QUINTIC, Triple, resolve
@@ -53,7 +53,7 @@ def orthogonalize(
 def choose_precision(precision: str | None) -> str:
     if precision is None:
         return "float32" if ms.get_context("device_target") == "CPU" else "bfloat16"
-    return checks.choice("precision", precision, words.PRECISIONS)
+    return checks.choice("precision", precision, encoding.PRECISIONS)
 
 
 def choose_iteration(
@@ -91,11 +91,11 @@ class NewtonSchulz:
         self.triples, self.precision, self.method = tuple(triples), precision, method
         if method == "rational":
             self.in_graph: Iteration = Rational()
-            self.fields = words.rational(precision)
+            self.fields = encoding.rational(precision)
         else:
             self.in_graph = Iteration(triples, precision)
-            self.fields = words.newton_schulz(precision, triples)
-        self.plan = Tensor(words.encode(self.fields))
+            self.fields = encoding.newton_schulz(precision, triples)
+        self.plan = Tensor(encoding.encode(self.fields))
 
     def __call__(self, x: Tensor, backend: str) -> Tensor:
         if backend == "native":

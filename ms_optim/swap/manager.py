@@ -142,8 +142,12 @@ class SwapManager:
         header = "block", "choice", "input MiB", "intermediate MiB", "forward ms", "transfer ms"
         rows = [
             (
-                *(name, choice, f"{block.input_bytes / MIB:.1f}", f"{block.inner_bytes / MIB:.1f}"),
-                *(f"{block.compute_seconds * 1e3:.1f}", f"{block.transfer_seconds * 1e3:.1f}"),
+                name,
+                choice,
+                f"{block.input_bytes / MIB:.1f}",
+                f"{block.inner_bytes / MIB:.1f}",
+                f"{block.compute_seconds * 1e3:.1f}",
+                f"{block.transfer_seconds * 1e3:.1f}",
             )
             for name, choice, block in zip(self._names, self.choices, self._profile)
         ]

@@ -7,25 +7,27 @@ from pathlib import Path
 import numpy as np
 
 from ms_optim.accuracy import oracle, reference
-from ms_optim.native import INSTRUCTIONS, Library, words
+from ms_optim.native import INSTRUCTIONS, Library, encoding
 from ms_optim.native.plan import encode
 from ms_optim.newton_schulz.coefficients import resolve
 from tests.native.raw_codes import check_codes
 
-NONE = words.NONE
+NONE = encoding.NONE
 SHAPES = [(1, 1), (1, 37), (33, 1), (97, 101), (65, 301), (333, 95), (64, 64), (40, 900)]
 SHAPES += [(200, 215)]  # more than one band of panels each way
 
 
 def iteration(precision, name="jordan"):
     if name == "rational":
-        return words.rational(precision)
-    return words.newton_schulz(precision, resolve(name))
+        return encoding.rational(precision)
+    return encoding.newton_schulz(precision, resolve(name))
 
 
 def orthogonalize(library, x, precision, name="jordan"):
     result = np.empty_like(x)
-    library.call_on_arrays("mso_orthogonalize", words.encode(iteration(precision, name)), x, result)
+    library.call_on_arrays(
+        "mso_orthogonalize", encoding.encode(iteration(precision, name)), x, result
+    )
     return result
 
 

@@ -5,18 +5,18 @@ import tempfile
 import numpy as np
 
 from ms_optim.accuracy import reference
-from ms_optim.native import words
+from ms_optim.native import encoding
 from ms_optim.native.library import Signature
 from ms_optim.native.plan import encode
 from ms_optim.newton_schulz.coefficients import resolve
 from tests.low_bit.reference import Coded, unit
 
-NONE = words.NONE
+NONE = encoding.NONE
 _MOMENTS = {"beta1": (NONE, 0.9), "beta2": 0.999, "eps": 1e-8, "bias_correction": True}
 _ADAM = {"kernel": "adam", **_MOMENTS, "decoupled": True, "amsgrad": False, "maximize": False}
 _BOUNDS = {"eps_inside_sqrt": False, "min_coeff": 0.01, "max_coeff": 10.0}
 _MUON = {"kernel": "muon", "momentum": (NONE, 0.95), "nesterov": True, "cautious_decay": False}
-_ITERATION = words.newton_schulz("float32", resolve("jordan"))
+_ITERATION = encoding.newton_schulz("float32", resolve("jordan"))
 # By name: the plan's fields, the number of moments, and the reference with its options.
 RULES = {
     "adamw": (_ADAM, 2, reference.Adam, {}),

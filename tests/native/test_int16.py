@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from ms_optim import Muon
 from ms_optim.accuracy import oracle
-from ms_optim.native import machine, words
+from ms_optim.native import encoding, machine
 from ms_optim.newton_schulz.coefficients import SETS, resolve
 from tests.native import raw
 from tests.support import error, normal, parameters, with_spectrum
@@ -49,7 +49,7 @@ def test_hard_inputs_stay_near_the_svd_at_every_scale(each_kernel, shape):
 
 @pytest.mark.parametrize("shape", [(100, 300), (270, 110), (160, 160)])
 def test_the_rational_method_takes_it_and_stays_within_two_percent(each_kernel, shape):
-    assert each_kernel.uses_int16(words.rational("int16"), shape)
+    assert each_kernel.uses_int16(encoding.rational("int16"), shape)
     for name, x in hard_inputs(shape):
         result = raw.orthogonalize(each_kernel, x, "int16", "rational")
         assert error(result, raw.exactly(x, "rational")) < 2e-2, name
@@ -135,7 +135,7 @@ def test_the_summary_says_where_float32_runs_in_its_place(each_kernel, backend):
 def test_a_last_stretch_that_grows_too_much_for_int16_is_all_float32(library):
     x, plans = normal((128, 192)), []
     for precision in ("int16", "float32"):
-        plans.append(words.encode(words.iteration(precision, [(2000.0, -1.0, 0.5, True)])))
+        plans.append(encoding.encode(encoding.iteration(precision, [(2000.0, -1.0, 0.5, True)])))
     results = np.empty((2, *x.shape), np.float32)
     for plan, result in zip(plans, results):
         library.call_on_arrays("mso_orthogonalize", plan, x, result)
@@ -170,7 +170,7 @@ def test_no_sum_overflows(each_kernel, length, ratio, exponent, tall):
     x = np.outer([1, -1] * 63 + [1e-22, 1e-22], row * 10.0**exponent).astype(np.float32)
     x = x.T.copy() if tall else x
     result = np.empty_like(x)
-    plan = words.encode(words.iteration("int16", [(*ONE_STEP[0], True)]))
+    plan = encoding.encode(encoding.iteration("int16", [(*ONE_STEP[0], True)]))
     each_kernel.call_on_arrays("mso_orthogonalize", plan, x, result)
     assert error(result, oracle.orthogonalize(x, ONE_STEP)) < 1e-3
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ms_optim import AdamW, native
 from ms_optim.accuracy import oracle
-from ms_optim.native import kernel, machine, words
+from ms_optim.native import encoding, kernel, machine
 from tests.native import raw
 from tests.support import error, normal, parameters, with_spectrum
 
@@ -140,7 +140,7 @@ def test_the_environment_forces_instructions_and_threads(library, monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(native.library, "INSTRUCTIONS"), (words, "PRECISIONS"), (machine, "BLAS_KINDS")],
+    [(native.library, "INSTRUCTIONS"), (encoding, "PRECISIONS"), (machine, "BLAS_KINDS")],
 )
 def test_a_library_that_numbers_a_choice_otherwise_is_refused(library, monkeypatch, module, name):
     monkeypatch.setattr(module, name, getattr(module, name)[::-1])

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ms_optim.native.words import PRECISIONS
+from ms_optim.native.encoding import PRECISIONS
 from ms_optim.newton_schulz.coefficients import SETS, resolve, with_restarts
 
 # Where singular values in [0.01, 1] land, to three decimals, as the sets' authors designed them.
