@@ -1,7 +1,8 @@
 """Every tensor that the next step depends on, and how each is put back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import mindspore as ms
@@ -9,10 +10,11 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from ..engine.adapter import Adapter
+from ..files import PathLike
 from ..model.routing import is_statistic
+from ..parallel.agreement import together
 from ..tensors import overwrite, widen
-from . import conversion, legacy, matching, model_state
-from .frozen_base import FrozenBase
+from . import conversion, legacy, matching, model_state, writing
 from .layout import Item
 from .model_state import set_values
 from .reading import Saved
@@ -50,16 +52,14 @@ class StepTensors:
 
 
 class StepState:
-    """Lists a `TrainStep`'s tensors by key, and loads them from a checkpoint.
+    """Saves and loads a `TrainStep`'s tensors, by key. All ranks call its methods together.
 
-    Attributes:
-        base: The frozen parameters, which a checkpoint may leave out.
+    `counts` has the step's "global_steps", "pending", "accumulation_steps" and "weight_key".
     """
 
     def __init__(self, network: nn.Cell, optimizer: Adapter, step: StepTensors) -> None:
         self._network, self._optimizer, self._step = network, optimizer, step
         self._model = model_state.parameter_items(network, optimizer)
-        self.base = FrozenBase(self._model, (*optimizer.weights, *step.statistics))
         self._progress = _step_items(*step.progress)
         self._mean_loss = _step_items(step.mean_loss)
         self._scaler = _step_items(step.scale, *step.scaler) if step.scaler else {}
@@ -85,9 +85,26 @@ class StepState:
             key: float(self._fresh[key]) for key in (_SCALE, _MOMENTUM) if key in self._fresh
         }
 
-    def facts(self) -> dict[str, Any]:
-        """What a later load must know about the tensors."""
-        return {
+    def save(
+        self,
+        directory: PathLike,
+        tag: Any,
+        counts: Mapping[str, Any],
+        sums: Sequence[Tensor],
+        client_state: Any,
+        exclude_frozen: bool,
+    ) -> Path:
+        """`sums` are the gradients that have accumulated, if any."""
+        frozen = matching.describe_base(self._frozen()) if exclude_frozen else {}
+        own = self._without(frozen) | model_state.buffer_items(self._network)
+        items = model_state.once_if_equal(own)
+        items |= {**self._state, **self._progress, **self._mean_loss, **self._scaler}
+        # Before the first update the averages are zeros, which an export must not take for weights.
+        if self._step.averaged is not None and self._step.averaged.asnumpy():
+            items |= self._average
+        items[_RANDOM] = Item(ms.get_rng_state(), own=True)
+        items |= self._totals() | self._pending(sums) if sums else {}
+        facts = {
             "optimizer": self._optimizer.kind,
             "rules": self._optimizer.rule_names(),
             "trained": [p.name for p in self._optimizer.weights if not is_statistic(p.name)],
@@ -96,21 +113,41 @@ class StepState:
             "settings": self._settings,
             "loss_scale": self._scale(),
             "transient": model_state.transient_buffers(self._network),
+            **counts,
+            "client_state": client_state,
+            "frozen": frozen,
         }
+        tag = f"global_step{counts['global_steps']}" if tag is None else tag
+        return writing.save(directory, tag, items, facts)
 
-    def items(self, sums: Sequence[Tensor], left_out: Collection[str]) -> dict[str, Item]:
-        """All but some keys of the model, given the gradients that have accumulated, if any."""
-        random = {_RANDOM: Item(ms.get_rng_state(), own=True)}
-        own = self._without(left_out)
-        model = model_state.once_if_equal(own | model_state.buffer_items(self._network))
-        fixed = {**model, **self._state, **self._progress, **self._mean_loss, **self._scaler}
-        # Before the first update the averages are zeros, which an export must not take for weights.
-        average = self._average if all(item.values().any() for item in self._counter()) else {}
-        totals = self._totals() if sums else {}
-        return {**fixed, **average, **random, **totals, **self._pending(sums)}
+    def restore(
+        self,
+        saved: Saved,
+        counts: Mapping[str, Any],
+        sums: Sequence[Tensor],
+        with_optimizer: bool,
+        check: Callable[[Any, str], None] | None,
+    ) -> Any:
+        """Load all or nothing, pending gradients into `sums`, and return the `client_state`."""
+        items: dict[str, Item] = {}
+        client_state = None
 
-    def select(
-        self, saved: Saved, sums: Sequence[Parameter], with_optimizer: bool
+        def prepare() -> None:
+            nonlocal client_state
+            client_state = saved.client_state()
+            if check is not None:
+                check(client_state, str(saved))
+            if sums:
+                matching.check_pending(saved, counts)
+            items.update(self._select(saved, sums, with_optimizer))
+
+        together(prepare)
+        matching.check_base(saved, self._model)
+        together(lambda: self._load(saved, items, with_optimizer))
+        return client_state
+
+    def _select(
+        self, saved: Saved, sums: Sequence[Tensor], with_optimizer: bool
     ) -> dict[str, Item]:
         """What is to be loaded. This raises unless all of it can be, and changes nothing."""
         if saved.facts["format"] == 1:
@@ -142,8 +179,8 @@ class StepState:
         saved.verify_whole(key for key in saved.tensors if key.startswith((legacy.RATES, _SCALE)))
         return items
 
-    def load(self, saved: Saved, items: dict[str, Item], with_optimizer: bool) -> None:
-        """Put back what `select` chose, and start the rest afresh."""
+    def _load(self, saved: Saved, items: dict[str, Item], with_optimizer: bool) -> None:
+        """Put back what `_select` chose, and start the rest afresh."""
         sums = {key: item for key, item in items.items() if key.startswith("sum/")}
         # These two may warn, and a warning may be an error, so they come before any change.
         saved_scale = self._scale_of(saved) if sums else 1.0
@@ -177,6 +214,14 @@ class StepState:
         if with_optimizer:
             conversion.load(saved, self._state, self._optimizer.weights)
 
+    def _frozen(self) -> dict[str, Item]:
+        """The parameters that neither the optimizer nor a forward pass is known to write."""
+        written = {id(param) for param in (*self._optimizer.weights, *self._step.statistics)}
+        params: dict[str, Any] = {key: item.tensor for key, item in self._model.items()}
+        # One number without a gradient is more often a counter than a weight.
+        fixed = (key for key, p in params.items() if not p.requires_grad and p.size > 1)
+        return {key: self._model[key] for key in fixed if id(params[key]) not in written}
+
     def _without(self, keys: Collection[str]) -> dict[str, Item]:
         return {key: item for key, item in self._model.items() if key not in keys}
 
@@ -188,9 +233,6 @@ class StepState:
         if "loss_scale" in saved.facts:
             return float(saved.facts["loss_scale"])
         return legacy.loss_scale(saved, None if self._scaler else self._scale())
-
-    def _counter(self) -> list[Item]:
-        return [item for key, item in self._average.items() if key.startswith("step/")]
 
     def _totals(self) -> dict[str, Item]:
         return {f"total/{param.name}": Item(param, own=True) for param in self._step.totals}

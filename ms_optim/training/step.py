@@ -17,8 +17,7 @@ from .._mindspore.graphs import in_pynative
 from ..checkpoint import model_state
 from ..checkpoint.matching import saved_rules
 from ..checkpoint.reading import Saved
-from ..checkpoint.saving import Counts, Saver
-from ..checkpoint.state import StepTensors
+from ..checkpoint.state import StepState, StepTensors
 from ..engine.adapter import Adapter, adapt
 from ..engine.hyperparameters.rates import Rates
 from ..files import PathLike
@@ -153,7 +152,7 @@ class TrainStep:
             norms = self._update.grad_norms
             self.layer_stats = LayerStats(adapter.weights, norms, layer_stats_every)
         self.monitor = Monitor(self._update, self.rates, adapter.weights, log_every)
-        self._saver = Saver(self.network, adapter, self._tensors())
+        self._state = StepState(self.network, adapter, self._tensors())
 
     def __call__(self, /, *batch: Any, **named: Any) -> Tensor:
         """Run one micro-batch, update if it was the last one needed, and return its loss."""
@@ -253,8 +252,8 @@ class TrainStep:
             self._adapter.check()
             meet("a save")
             self._align_replicas()
-            sums = self._accumulator.sums or self._accumulator.held
-            return self._saver.save(directory, tag, self._counts(), sums, client_state, exclude)
+            sums = (self._accumulator.sums or self._accumulator.held) if self.pending else ()
+            return self._state.save(directory, tag, self._counts(), sums, client_state, exclude)
 
     def load_checkpoint(
         self,
@@ -299,16 +298,15 @@ class TrainStep:
 
     def _load(self, directory: PathLike, tag: str | int | None, whole: bool, check: Any) -> Any:
         total = self._accumulator
-
-        def room() -> Sequence[Tensor]:
-            return total.sums or new_sums(self._adapter.weights)
-
-        with self._saver.loading(directory, tag, self._counts(), room, whole, check) as loaded:
-            counts, sums, client_state = loaded
-            if not sums:
+        # A signal handler would find half a checkpoint.
+        with handlers_deferred(), Saved(directory, tag) as saved:
+            pending = saved.facts["pending"] if whole else 0
+            sums = (total.sums or new_sums(self._adapter.weights)) if pending else ()
+            client_state = self._state.restore(saved, self._counts(), sums, whole, check)
+            if not pending:
                 total.discard()
             total.held = () if total.active else tuple(Tensor(s.asnumpy()) for s in sums)
-            self.global_steps, self.pending = counts.global_steps, counts.pending
+            self.global_steps, self.pending = saved.facts["global_steps"], pending
             self._replicas_agree = True
         return client_state
 
@@ -532,9 +530,9 @@ class TrainStep:
             averaged=None if average is None else average.count,
         )
 
-    def _counts(self) -> Counts:
-        weight_key = self.objective.weight_key
-        return Counts(self.global_steps, self.pending, self.accumulation_steps, weight_key)
+    def _counts(self) -> dict[str, Any]:
+        own = {name: vars(self)[name] for name in ("global_steps", "pending", "accumulation_steps")}
+        return own | {"weight_key": self.objective.weight_key}
 
 
 def _with_other_ranks(collectives: bool) -> Callable[[], AbstractContextManager[None]] | None:

@@ -13,7 +13,7 @@ from mindspore import Parameter, Tensor, nn
 
 from ms_optim import AdamW, CheckpointHook, Trainer, TrainStep, export_weights, load_weights
 from ms_optim.checkpoint import tensor_file
-from ms_optim.checkpoint.frozen_base import checksum
+from ms_optim.checkpoint.matching import checksum
 from ms_optim.commands import main
 from tests.support import array, normal
 from tests.training.nets import Mlp, assert_same_bits, batch, snapshot

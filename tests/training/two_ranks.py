@@ -11,7 +11,7 @@ from mindspore.communication import get_rank
 
 from ms_optim import TrainStep
 from ms_optim.checkpoint import Item
-from ms_optim.checkpoint.frozen_base import FrozenBase
+from ms_optim.checkpoint.matching import check_base, describe_base
 from ms_optim.parallel import ShardLayout
 from ms_optim.training.reduction import GlobalNorm
 from tests.support import array, normal
@@ -46,15 +46,15 @@ def a_frozen_base_is_known_under_any_layout():
     whole, key = normal((4, 6)), "model/table"
 
     def base(values, layout=None):
-        return FrozenBase({key: Item(ms.Parameter(values.copy(), "table", False), layout)}, ())
+        return {key: Item(ms.Parameter(values.copy(), "table", False), layout)}
 
-    saved = SimpleNamespace(facts={"frozen": base(whole).describe()})
+    saved = SimpleNamespace(facts={"frozen": describe_base(base(whole))})
     for shape, dim in ((2, 6), 0), ((4, 3), 1):
         layout = ShardLayout(shape, get_rank(), range(2), tp=2, tp_dim=dim)
-        base(whole[layout.slices], layout).check(saved)
+        check_base(saved, base(whole[layout.slices], layout))
     for other in base(whole[:, :3], layout), base(whole + get_rank()):  # only rank 1 is wrong
         with pytest.raises(ValueError, match="other values here, first table"):
-            other.check(saved)
+            check_base(saved, other)
 
 
 def each_shard_counts_once_in_the_norm():
