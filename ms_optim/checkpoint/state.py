@@ -168,8 +168,10 @@ class StepState:
             for key, item in {**as_saved, **self._pending(sums)}.items():
                 may_lack = key in fresh or matching.is_master(key.partition("/")[2])
                 (optional if may_lack else items)[key] = item
-            if all(_fits(saved, key, item) for key, item in self._average.items()):
-                items |= self._average
+            new = {f"average/{name}" for name in added}
+            averages = {key: item for key, item in self._average.items() if key not in new}
+            if all(_fits(saved, key, item) for key, item in averages.items()):
+                items |= averages
         items |= {key: item for key, item in optional.items() if _fits(saved, key, item)}
         for key, setting in self._settings.items():
             if saved.facts.get("settings", {}).get(key, setting) != setting:  # the user's wins
@@ -196,6 +198,9 @@ class StepState:
         for key, item in {**self._state, **self._scaler, **self._average}.items():
             if key not in items and key in self._fresh:
                 set_values(item.tensor, np.broadcast_to(self._fresh[key], item.tensor.shape))
+        for weight, average in zip(self._optimizer.weights, self._step.averages):
+            if f"average/{weight.name}" not in items:  # until now it has stood still
+                overwrite(average, widen(weight))
         counts = matching.step_counts(saved, self._optimizer) if with_optimizer else {}
         self._optimizer.state_was_replaced({id(item.tensor) for item in items.values()}, counts)
         if self._scaler and self._scale() < self._step.minimum_scale:

@@ -1,8 +1,10 @@
 """An optimizer's groups, as MindSpore and PyTorch show them."""
 
 import inspect
+import traceback
+import warnings
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn
@@ -15,18 +17,8 @@ from .hyperparameters.groups import GroupRule, shortest
 from .hyperparameters.rates import Rates
 from .hyperparameters.table import ListedRates, Source, variable
 
-# What other optimizers call parts of the table, and the key of a group to use instead.
-_OTHER_NAMES = {
-    "lr": "lr",
-    "learning_rate": "lr",
-    "rates": "lr",
-    "param_groups": "lr",
-    "weight_decay": "weight_decay",
-    "beta1": "betas",
-    "beta2": "betas",
-    "adamw_betas": "betas",
-    "adamw_eps": "eps",
-}
+_REFUSED = ("lr", "learning_rate", "rates", "weight_decay")  # as attributes to set
+_OTHER_NAMES = ("beta1", "beta2", "adamw_betas", "adamw_eps")  # of parts of the table
 
 
 class ParamGroup(MutableMapping[str, Any]):
@@ -126,7 +118,7 @@ class GroupedOptimizer(StockOptimizer):
             for group in self._given
         ]
         attributes = {key for own in rules if own for key in (*vars(own.rule), *own.names)}
-        self.__dict__["_guarded"] = {*_OTHER_NAMES, *attributes} - {"backend", "slots"}
+        self.__dict__["_guarded"] = {*_REFUSED, *_OTHER_NAMES, *attributes} - {"backend", "slots"}
 
     def _place(self, cycles: Mapping[GroupRule, nn.Cell]) -> None:
         """Lay the table out, with a schedule for the momentum of these rules."""
@@ -143,22 +135,25 @@ class GroupedOptimizer(StockOptimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._guarded:
-            caller = cast(Any, inspect.currentframe()).f_back
+            frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+            built = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "__init__")
             # A constructor only notes its arguments. A Cell writes a Tensor into its Parameter.
-            builds = caller.f_code.co_name == "__init__" and caller.f_locals.get("self") is self
             writes = isinstance(getattr(self, name, None), Parameter) and type(value) is Tensor
-            if not (builds or writes):
+            if not (writes or any(each is self for each in built)):
                 self._set_in_all_groups(name, value)
         super().__setattr__(name, value)
 
     def _set_in_all_groups(self, name: str, value: Any) -> None:
+        said = f"setting optimizer.{name} would change nothing; use optimizer."
+        if name in _REFUSED:
+            rates = f"rates[{next(iter(self.rates))!r}] = ..., rates.scale(), or param_groups"
+            raise AttributeError(said + ("param_groups" if name == "weight_decay" else rates))
         groups = [group for group in self.rates.groups.values() if name in group.first_values]
-        if name in _OTHER_NAMES or not groups:
-            key, first = _OTHER_NAMES.get(name), next(iter(self.rates))
-            advice = f"use optimizer.param_groups[0][{key!r}] = ..." if key else "build a new one"
-            if key == "lr":
-                advice = f"use optimizer.rates[{first!r}] = ..., rates.scale(), or param_groups"
-            raise AttributeError(f"setting optimizer.{name} would change nothing; {advice}")
+        if not groups:
+            known = ", ".join(
+                sorted({x for g in self.rates.groups.values() for x in g.first_values})
+            )
+            warnings.warn(f"{said}param_groups, which has {known}", stacklevel=3)
         for carry_out in [group.change(name, _from_tensor(value)) for group in groups]:
             carry_out()
 

@@ -86,8 +86,10 @@ def encode_changes(changes: Mapping[str, Any]) -> Parameter:
 
 def load_state_dict(
     own: Mapping[str, Any], saved: Any, elsewhere: Iterable[str], strict: bool
-) -> tuple[IncompatibleKeys, dict[str, Any]]:
+) -> tuple[IncompatibleKeys, dict[str, Any] | None]:
     """Load `saved` into `own`, and return the changes. A Cell would take dots for child Cells.
+
+    The changes are None where `saved` cannot tell: it is a part, or an earlier release's.
 
     Args:
         elsewhere: The names of state that another rank may keep.
@@ -119,7 +121,8 @@ def load_state_dict(
     except (AttributeError, TypeError, ValueError):
         raise RuntimeError(f"{CHANGES}: the state_dict does not have it as it was saved") from None
     load(pairs.values())
-    return keys, changes
+    tells = CHANGES in saved or not (keys.missing_keys or "update.global_step" in saved)
+    return keys, changes if tells else None
 
 
 class _Watched:

@@ -42,12 +42,14 @@ class MatrixOptimizer(Optimizer):
         self.__dict__.update(
             _fallback=(fallback, fallback_lr_scale),
             _routed_by_name=[],
-            _saved_routes={},
+            _routed={},  # by id, each guess and its reason, which a new plan keeps
             _threshold=qk_clip_threshold,
         )
         super().__init__(params, rule, *args, model=model, **options)
 
     def _planned(self) -> None:
+        guessed = ((p, e) for p, e in zip(self.parameters, self.entries) if e.guessed)
+        self.__dict__["_routed"] = {id(p): (e.needs_matrices, e.reason) for p, e in guessed}
         rule, by_name = self.rule, list(self._routed_by_name)
         self._routed_by_name.clear()
         if not any(entry.needs_matrices for entry in self.entries):
@@ -76,7 +78,9 @@ class MatrixOptimizer(Optimizer):
             if to_matrix[rule] != entry.needs_matrices
         }
         if routes:
-            self.__dict__["_saved_routes"] = self._saved_routes | routes
+            ids = dict(zip(self._names, map(id, self.parameters)))
+            saved = {ids[name]: (matrix, "as in the checkpoint") for name, matrix in routes.items()}
+            self.__dict__["_routed"] = self._routed | saved
             self._rebuild(self._listed)
         return list(routes)
 
@@ -91,8 +95,8 @@ class MatrixOptimizer(Optimizer):
         if "use_muon" in group:
             matrix = checks.flag(f"{param.name}: use_muon", group["use_muon"])
             reason = "its group's use_muon"
-        elif param.name in self._saved_routes:
-            matrix, reason = self._saved_routes[param.name], "as in the checkpoint"
+        elif id(param) in self._routed:
+            matrix, reason = self._routed[id(param)]
         elif route is not None and guessed:
             matrix, reason = route.muon, route.reason
         elif model is not None:

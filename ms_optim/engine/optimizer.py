@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -12,7 +13,8 @@ from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
 from .. import aclnn, checks
-from .._mindspore.graphs import Graph, compile_anew, in_pynative
+from .._mindspore.dependents import Dependents, note_dependent
+from .._mindspore.graphs import Graph, in_pynative
 from ..model.protocol import MuonModel, adapt, check_model
 from ..model.routing import Route, route_network
 from ..native.kernel import choose_backend
@@ -141,6 +143,10 @@ class Optimizer(GroupedOptimizer):
             entries=(),
             _described=described,
             _routes={} if network is None else route_network(network),
+            _network=(lambda: None) if network is None else weakref.ref(network),
+            _known_as={},
+            _dependents=(dependents := Dependents()),
+            _key=dependents.key,
             _storage=Storage(
                 choose_dtype(state_dtype), masters, offload, self._prefixes, self._partition
             ),
@@ -171,7 +177,11 @@ class Optimizer(GroupedOptimizer):
         rates, step = copy.copy(self.rates), self.global_step
         counts = dict(zip(self._names, self._counts.own()))
         with undone_on_error(self, self.rates), self._keeping_subclasses_members():
-            self.__dict__["_steps_cycle"] = None
+            # A Cell that has since wrapped the network has renamed its weights, but not the state.
+            names = dict(zip(map(id, self.parameters), self._names))
+            self.__dict__.update(_steps_cycle=None, _known_as=names)
+            if (network := self._network()) is not None:  # it may have got more layers
+                self.__dict__["_routes"] = route_network(network) | self._routes
             self._build(listed, {slot.parameter.name: slot.parameter for slot in self._state.slots})
         overwrite(self.global_step, step)
         self.rates.restore(rates.saved(), always=True)
@@ -186,7 +196,7 @@ class Optimizer(GroupedOptimizer):
         # Set afterwards, because nn.Optimizer would multiply each weight decay by it.
         self.loss_scale, self.need_scale = self._loss_scale, self._loss_scale != 1
         self.reciprocal_scale = Tensor(1 / self.loss_scale, ms.float32)
-        self._names = tuple(param.name for param in self.parameters)
+        self._names = tuple(self._known_as.get(id(p), p.name) for p in self.parameters)
         self._shapes = tuple(tuple(param.shape) for param in self.parameters)
         self._initialised = self._warned_of_frozen = False
         check_rule(self.rule, self._names[0])
@@ -194,8 +204,9 @@ class Optimizer(GroupedOptimizer):
         if narrow and self.shard_state and not self._storage.master_weights and on_cpu():
             raise ValueError(f"{narrow[0]}: on a CPU, shard_state needs its master_weights")
 
+        named = list(zip(self._names, self.parameters))
         entries, shares = planner.choose(
-            self.parameters, groups, self._routes, self._choose, self.backend, self._decays_all
+            named, groups, self._routes, self._choose, self.backend, self._decays_all
         )
         context = self.parameters, self._described, self.shard_state
         self.entries = planner.complete(entries, *context, earlier=self.entries)
@@ -262,12 +273,18 @@ class Optimizer(GroupedOptimizer):
             self.clip.skip(self._counts.frozen)
         self.ranks_differ = world_size() > 1 and bool(self.owners)  # in the programs that they run
         self.__dict__["_eager"] = None
-        compile_anew(self)
+        if not self._dependents.compile_anew():
+            warnings.warn(
+                "a function under ms.jit has been compiled with this optimizer, and goes on with "
+                "the groups, counts of updates and frozen weights that it had then; jit it anew",
+                stacklevel=2,
+            )
 
     def construct(self, *gradients: Any) -> Tensor:
         """Update the parameters, from their gradients as one tuple or as separate arguments."""
         grads = _unpack(gradients)
         _check_in_graph(self._names, self._shapes, each(_describe, grads))
+        note_dependent(self._key)
         return self.scaled_step(grads, None)
 
     def scaled_step(self, grads: tuple[Tensor, ...], factor: Tensor | None) -> Tensor:
@@ -276,11 +293,20 @@ class Optimizer(GroupedOptimizer):
             # The compiler would drop the reduction of a gradient that this rank does not use, and
             # start the others in the order of their use. So all of them come first, in one order.
             reduced = aclnn.assign(self.global_step, ops.depend(self.global_step + 0, grads))
-            return ops.depend(ops.depend(self.zero, reduced), self.run(grads, factor))
-        return self.run(grads, factor)
+            return ops.depend(ops.depend(self.zero, reduced), self.run_scaled(grads, factor))
+        return self.run_scaled(grads, factor)
 
-    def run(self, grads: tuple[Tensor, ...], factor: Tensor | None = None) -> Tensor:
-        return self.run_with(grads, self.table(), factor)
+    def run_scaled(self, grads: tuple[Tensor, ...], factor: Tensor | None) -> Tensor:
+        return self.run(grads) if factor is None else self.run_with(grads, self.table(), factor)
+
+    def run(self, grads: tuple[Tensor, ...]) -> Tensor:
+        return self.run_with(grads, self.table(), None)
+
+    @property
+    def is_overridden(self) -> bool:
+        """Whether a subclass has a step of its own, which no shortcut may pass by."""
+        kind = type(self)
+        return kind.construct is not Optimizer.construct or kind.run is not Optimizer.run
 
     def run_with(self, grads: Any, values: tuple[Tensor, ...], factor: Tensor | None) -> Tensor:
         if self.need_scale:
@@ -305,7 +331,7 @@ class Optimizer(GroupedOptimizer):
         if not self._initialised:
             self.init_parameters_data()
             self._initialised = True
-        if type(self).construct is not Optimizer.construct:
+        if self.is_overridden:
             done = super().__call__(grads)
         elif self.update.is_one_kernel and self.clip is None and not self.broadcasts:
             done = self.update.native.directly(self.scale_grad(grads), self.table.directly())
@@ -400,9 +426,10 @@ class Optimizer(GroupedOptimizer):
         """Load what `state_dict` gave, in place. If it does not fit, nothing changes."""
         own = self.state_dict()
         keys, changes = loading.load_state_dict(own, state_dict, self.state_names(), strict)
-        if "rates" in changes:
-            self.rates.restore(changes["rates"], always=True)
-        self.state_was_replaced(changes.get("counts"))
+        if changes is not None:
+            self.rates.restore(changes.get("rates") or self.rates.as_built(), always=True)
+        if "global_step" in state_dict:
+            self.state_was_replaced((changes or {}).get("counts"))
         return keys
 
     def check_ranks_agree(self) -> None:
@@ -438,6 +465,9 @@ class Optimizer(GroupedOptimizer):
 
     def _warn_of_frozen_weights(self) -> None:
         """For a call from Python. A `TrainStep`, which records the rates, keeps them still."""
+        if frozen := self._counts.frozen:
+            still = [index for index in frozen if not self.parameters[index].requires_grad]
+            self.follow_step(self._steps_cycle, still)
         if self._warned_of_frozen or self.table.records:
             return
         for param, entry in zip(self.parameters, self.entries):

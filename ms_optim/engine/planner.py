@@ -21,7 +21,7 @@ from .rule import check_rule, hyperparameters_of, slots_of
 
 
 def choose(
-    params: Sequence[Parameter],
+    params: Sequence[tuple[str, Parameter]],
     groups: Sequence[Group],
     routes: Mapping[int, Route],
     default: Callable[[Parameter, Route | None, Mapping[str, Any]], Choice],
@@ -35,7 +35,7 @@ def choose(
     """
     copies: dict[tuple[str, int], GroupRule] = {}
     entries, shares = [], []
-    for index, (param, group) in enumerate(zip(params, groups)):
+    for index, ((name, param), group) in enumerate(zip(params, groups)):
         route, options = routes.get(id(param)), group.rule_options
         if is_statistic(param.name):
             choice = Choice(None, "a statistic")
@@ -48,7 +48,7 @@ def choose(
         if choice.rule is not None and key not in copies:
             copies[key] = GroupRule(choice.rule, options, param.name, backend)
         own, spared = copies.get(key), route.norm_or_bias if route else len(param.shape) < 2
-        facts = index, param.name, param.dtype, own and own.rule, own, choice.reason
+        facts = index, name, param.dtype, own and own.rule, own, choice.reason
         layout, decays = ShardLayout.whole(param.shape), decays_all or not spared
         entries.append(Entry(*facts, layout, route, decays, choice.cycles, choice.guessed))
         shares.append(choice.lr_scale)
@@ -173,6 +173,7 @@ def _completed(entry: Entry, found: pieces.Pieces) -> Entry:
     batches = [pieces.batch_shape(shape) for shape in found.shapes]
     matrices = [(b[2], b[1]) if found.outputs_last else (b[1], b[2]) for b in batches]
     scales = list(entry.rule.piece_scales(matrices))
+    entry.group_rule.scaled[tuple(matrices)] = scales
     if len(scales) != len(batches) or not all(_is_positive(scale) for scale in scales):
         raise ValueError(
             f"{entry.name}: the scaling of {entry.rule_name} must give a finite number above 0 "

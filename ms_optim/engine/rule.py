@@ -214,28 +214,21 @@ def hyperparameters_of(rule: Rule) -> tuple[str, ...]:
 
 def why_constant(rule: Rule, name: str) -> str | None:
     """Why graph code gets this hyperparameter as a Python value, or None if it gets a Tensor."""
-    value, kinds = getattr(rule, name), _users_classes(rule)
-    # A subclass that says nothing of it may have been written for a Python number.
-    inherited = not any("hyperparameters" in vars(each) for each in (rule, *kinds))
-    if name not in rule.hyperparameters or (inherited and name in names_in_users_code(rule)):
+    value, kinds = getattr(rule, name), users_classes(rule)
+    # A subclass that says nothing may have been written for Python numbers.
+    silent = kinds and not any("hyperparameters" in vars(each) for each in (rule, *kinds))
+    if name not in rule.hyperparameters or silent:
         return f"{rule.name} does not list it in its own `hyperparameters`"
     if not all(isinstance(x, float) for x in (value if isinstance(value, tuple) else [value])):
         return f"it is compiled in as {value!r}, being no float or tuple of floats"
-    if isinstance(rule, MatrixRule) and name in type(rule).scale.__code__.co_names:
-        return f"{rule.name}.scale has read it once, as the optimizer was built"
     return None
-
-
-def names_in_users_code(rule: Rule | None) -> set[str]:
-    """The names that the methods of a user's own classes refer to."""
-    members = (item for kind in _users_classes(rule) for item in vars(kind).values())
-    codes = (getattr(getattr(item, "fget", item), "__code__", None) for item in members)
-    return {name for code in codes if code for name in code.co_names}
 
 
 def needs_python(rule: Rule) -> bool:
     """Whether a user's own methods read values or draw in Python, which a graph would do once."""
-    return not _OF_PYTHON.isdisjoint(names_in_users_code(rule))
+    members = (item for kind in users_classes(rule) for item in vars(kind).values())
+    codes = (getattr(item, "__code__", None) for item in members)
+    return any(_OF_PYTHON.intersection(code.co_names) for code in codes if code)
 
 
 def replaced(rule: Rule, **values: Any) -> Any:
@@ -307,7 +300,8 @@ def _is_finite(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _users_classes(rule: Rule | None) -> list[type]:
+def users_classes(rule: Rule) -> list[type]:
+    """Its classes that are not this package's."""
     return [kind for kind in type(rule).__mro__[:-1] if not kind.__module__.startswith("ms_optim.")]
 
 

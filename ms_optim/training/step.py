@@ -282,6 +282,8 @@ class TrainStep:
             if self._adapter.is_stock or not whole:
                 raise
             with Saved(directory, tag) as saved:
+                if saved.facts["optimizer"] != self._adapter.kind:
+                    raise
                 rules, source = saved_rules(saved, self._adapter), str(saved)
             # Routing may have changed between releases, or the program now passes its network.
             with undone_on_error(self, self.optimizer, self.rates):

@@ -9,7 +9,6 @@ from mindspore import Parameter, Tensor, nn, ops
 from .. import aclnn
 from .._mindspore.graphs import in_pynative
 from ..engine.adapter import Adapter
-from ..engine.optimizer import Optimizer
 from ..offload.moments import InFile
 from ..parallel import ShardLayout
 from ..tensors import cast, widen
@@ -61,7 +60,8 @@ class Update(nn.Cell):
         self.hands_over = (
             aclnn.on_ascend()
             and (self.compiles or not in_pynative())
-            and type(optimizer.cell).construct is Optimizer.construct
+            and not optimizer.is_stock
+            and not optimizer.cell.is_overridden
         )
         self.frozen: tuple[bool, ...] = ()
         self.grad_norm = Parameter(Tensor(0, ms.float32), "train_step.grad_norm", False)

@@ -119,8 +119,9 @@ def test_a_bad_change_is_refused_and_changes_nothing(key, value, kind, message):
 
 
 @pytest.mark.parametrize("name", ["nesterov", "adamw_betas", "weight_decay", "lr"])
-def test_an_attribute_that_would_change_nothing_is_refused(name):
-    with pytest.raises(AttributeError, match=f"optimizer.{name} would change nothing"):
+@pytest.mark.filterwarnings("error")
+def test_an_attribute_that_would_change_nothing_is_loud(name):
+    with pytest.raises((AttributeError, UserWarning), match=f"optimizer.{name} would change no"):
         setattr(Muon(parameters(SHAPES)), name, 0)
 
 
@@ -149,6 +150,8 @@ def test_a_state_dict_carries_what_the_run_has_changed(tmp_path):
     second.load_state_dict(ms.load_checkpoint(path))
     group = second.param_groups[0]
     assert (group["lr"], group["momentum"], group["weight_decay"]) == (0.01, 0.5, 0.25)
+    second.load_state_dict(build().state_dict())
+    assert (group["lr"], group["momentum"], group["weight_decay"]) == (0.1, 0.95, 0.1)
 
 
 def test_a_state_dict_of_an_earlier_release_loads_with_its_aliases():
@@ -205,7 +208,7 @@ def test_an_added_group_starts_afresh_and_the_others_go_on(backend, offload):
 def test_a_thawed_layer_joins_a_run_that_goes_on_from_its_checkpoint(rebuilt, tmp_path):
     network = Mlp(norm=False)
     ms_optim.freeze(network.first)
-    step = TrainStep(network, optimizer := AdamW(network, 0.01))
+    step = TrainStep(network, optimizer := AdamW(network, 0.01), average_decay=0.5)
     for index in range(3):
         step(*batch(index))
     ms_optim.unfreeze(network.first)
@@ -219,8 +222,12 @@ def test_a_thawed_layer_joins_a_run_that_goes_on_from_its_checkpoint(rebuilt, tm
         optimizer.add_param_group({"params": network.first.trainable_params()})
         with pytest.raises(RuntimeError, match="build a new one"):
             step(*batch(4))
-    step = TrainStep(network, optimizer)
+    with step.evaluating():
+        averaged = snapshot(network)
+    step = TrainStep(network, optimizer, average_decay=0.5)
     step.load_checkpoint(tmp_path)
+    with step.evaluating():
+        assert_same_bits(snapshot(network), averaged)
     np.testing.assert_array_equal(array(optimizer.state_dict()["adam_m.second.weight"]), moment)
     step(*batch(4))
     # Adam's first update moves each entry by the rate.
@@ -274,6 +281,7 @@ def test_cloned_state_is_float32_and_named_as_mindformers_names_it():
     assert all((array(clone) == 1).all() for clone in clones)
 
 
+@pytest.mark.filterwarnings("ignore:.*by name")
 def test_a_resume_takes_the_saved_routes_unless_the_checkpoint_is_refused(tmp_path):
     def build(by_network, width=10):
         network = Mlp(norm=False, width=width)
@@ -299,3 +307,91 @@ def test_a_resume_takes_the_saved_routes_unless_the_checkpoint_is_refused(tmp_pa
         other.load_checkpoint(tmp_path)
     assert other.optimizer.summary() == before
     other(*batch(0))
+    TrainStep(network := Mlp(norm=False), AdamW(network)).save_checkpoint(tmp_path)
+    with pytest.raises(ValueError, match="for another optimizer, AdamW"):
+        build(True).load_checkpoint(tmp_path)
+
+
+def test_an_added_layer_is_routed_and_state_outlasts_a_wrapper_that_renames_its_weight():
+    network = nn.SequentialCell(nn.Dense(4, 4, has_bias=False))
+    optimizer = Muon(network)
+    optimizer((ops.ones((4, 4)),))
+    nn.Cell().net = network.append(nn.Dense(4, 2, has_bias=False)) or network
+    assert optimizer.parameters[0].name == "net.0.weight"
+    optimizer.add_param_group({"params": network[1].weight})
+    assert optimizer.use_muon == (True, False)
+    assert list(optimizer.step_counts().values()) == [1, 0]
+    assert (array(optimizer.muon_m[0]) == 1).all()
+
+
+def test_a_stock_wrapper_notices_loaded_counts_and_a_jitted_function_is_warned_of(backend):
+    saved = AdamW([(first := Linear()).w], 0.1)
+    saved.global_step.set_data(ms.Tensor([1000], ms.int32))
+    saved.add_param_group({"params": [first.b]})
+    network = Linear()
+    optimizer = AdamW([{"params": [network.w]}, {"params": [network.b]}], 0.1, backend=backend)
+    train, given = nn.TrainOneStepCell(network, optimizer), tensors(grads(1, 1))
+    train(*given)
+    optimizer.load_state_dict(saved.state_dict())
+    train(*given)
+    np.testing.assert_allclose(array(network.b), 0.9, rtol=1e-5)
+
+    @ms.jit
+    def update(w, b):
+        return optimizer((w, b))
+
+    update(*given)
+    with pytest.warns(UserWarning, match="under ms.jit"):
+        optimizer.add_param_group({"params": parameters({"more": (2,)})})
+    with pytest.raises(ValueError, match="got 2 gradients for 3 parameters"):
+        train(*given)
+
+
+def over_norm(rule, x):
+    return x / (1 + math.sqrt(rule.eps))
+
+
+class Undeclared(ms_optim.MatrixRule):
+    eps = 1e-16
+
+    def transform(self, x):
+        return over_norm(self, x)
+
+
+class Gained(Undeclared):
+    hyperparameters, gain = ("gain",), 1.0
+
+    def scale(self, rows, columns):
+        return self.factor()
+
+    def factor(self):
+        return self.gain
+
+
+def test_groups_whose_rules_differ_share_no_batch_and_a_scale_cannot_be_changed():
+    a, b = params = parameters({"a": (2, 3), "b": (2, 3)})
+    before = list(map(array, params))
+    optimizer = Optimizer([{"params": [a]}, {"params": [b], "eps": 1.0}], Undeclared(), 0.1)
+    optimizer((ops.ones((2, 3)),) * 2)
+    np.testing.assert_allclose(before[0] - array(a), 0.1, atol=1e-6)
+    np.testing.assert_allclose(before[1] - array(b), 0.05, atol=1e-6)
+    with pytest.raises(ValueError, match="scale has read it once"):
+        Optimizer(params, Gained()).param_groups[0]["gain"] = 2.0
+
+
+class Doubling(AdamW):
+    def __init__(self, params):
+        super().__init__(params, 0.1)
+        self.note()
+
+    def note(self):
+        self.eps = "its own"
+
+    def run(self, grads):
+        return super().run((grads[0] * 2,))
+
+
+def test_a_subclass_keeps_its_own_run_and_its_own_attributes():
+    optimizer = Doubling(parameters({"w": (2,)}))
+    optimizer((ops.ones(2),))
+    np.testing.assert_allclose(array(optimizer.exp_avg[0]), 0.2, rtol=1e-6)

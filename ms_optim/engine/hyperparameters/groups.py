@@ -7,7 +7,7 @@ from typing import Any
 from mindspore import Parameter
 
 from ... import checks
-from ..rule import Rule, hyperparameters_of, names_in_users_code, replaced, slots_of, why_constant
+from ..rule import Rule, hyperparameters_of, replaced, slots_of, users_classes, why_constant
 from .table import Source, Table, set_variable, variable
 
 
@@ -20,6 +20,7 @@ class GroupRule:
         momentum: The name of the one that a schedule may cycle, or None.
         cycle: The schedule that does so now, or None.
         family: Equal for copies that transform a matrix alike, and so may share a batch.
+        scaled: The factors that the rule has given, once, for each parameter's matrices.
         on_change: Called after each change. A kernel's plan holds the values too.
     """
 
@@ -35,8 +36,10 @@ class GroupRule:
             for name in self.names
             if why_constant(self.rule, name) is None
         }
-        stage_reads = slots_of(rule, "matrix") or names_in_users_code(rule).intersection(self.names)
-        self.family = id(self if stage_reads else rule)
+        # Without state, this package's transforms read no hyperparameter.
+        may_read = users_classes(rule) or slots_of(rule, "matrix")
+        self.family = id(self if may_read and (own or self._variables) else rule)
+        self.scaled: dict[Any, list[float]] = {}
 
     def in_graph(self, momentum: Parameter | None = None) -> Rule:
         """The rule as graph code gets it. A cycled momentum is read from `momentum`."""
@@ -52,6 +55,9 @@ class GroupRule:
     def check_change(self, label: str, name: str, value: Any) -> Any:
         value = self._checked(label, name, value)
         reason = why_constant(self.rule, name)
+        changed = replaced(self.rule, **{name: value})
+        if any(list(changed.piece_scales(list(x))) != old for x, old in self.scaled.items()):
+            reason = f"{self.rule.name}.scale has read it once, as the optimizer was built"
         if self.cycle is not None and name == self.momentum:
             reason = "a schedule cycles it; build that with cycle_momentum=False"
         if reason and value != getattr(self.rule, name):

@@ -188,6 +188,11 @@ class Rates(Mapping[str, float]):
         """For a checkpoint, as JSON: how each group was set up, and what the run made of that."""
         return saved.record(self.groups.values())
 
+    def as_built(self) -> dict[str, Any]:
+        """The same for a run that has changed no more than the constants."""
+        record, unchanged = self.saved(), {"constant": None, "factor": 1.0, "changed": {}}
+        return record | {"groups": [group | unchanged for group in record["groups"]]}
+
     def restore(self, record: Mapping[str, Any], always: bool = False) -> None:
         """Take back what a run had changed. Groups are matched by their parameters' names.
 
