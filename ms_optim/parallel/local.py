@@ -49,10 +49,19 @@ class LocalView:
             self.to_whole = _declared(_second, tuple(layout.whole_shape for layout in layouts))
 
     def local(self, anchor: Tensor, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return self.to_local(anchor, tensors) if self.automatic else tensors
+        return _rebuilt(self.to_local(anchor, tensors)) if self.automatic else tensors
 
     def whole(self, anchor: Tensor, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return self.to_whole(anchor, tensors) if self.automatic else tensors
+        return _rebuilt(self.to_whole(anchor, tensors)) if self.automatic else tensors
+
+
+def _rebuilt(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The same, as an ordinary tuple.
+
+    The compiler does not record which items of a Morph's tuple are used. If a function gets one,
+    and later an ordinary tuple of equal shapes, it drops that one's items as unused.
+    """
+    return each(ops.partial(_second, None), tensors)
 
 
 def _declared(function: Any, shapes: tuple[Shape, ...]) -> ops.Morph:

@@ -53,6 +53,11 @@ def worst(programs, weights, *oracle_for):
     return max(errors(programs, weights, *oracle_for).values())
 
 
+def test_a_gathered_matrix_may_have_the_shape_of_a_ranks_experts():
+    weights = [Weight("out", (8, 16), 1), Weight("experts", (16, 16), 0, Experts(2))]
+    assert worst(compile_network(weights, FLOAT32, world=2, tp=2), weights) < 1e-4
+
+
 def test_tp_op_experts_and_replicas_together():
     programs = compile_network(WEIGHTS, partial(FLOAT32, bucket_size=200), world=8, tp=2, op=2)
     assert worst(programs, WEIGHTS) < 1e-4
