@@ -19,6 +19,7 @@ _MODULES = {
         "Lamb",
         "Lion",
         "Muon",
+        "SOAP",
         "Optimizer",
         "Rule",
         "MatrixOptimizer",
@@ -31,6 +32,7 @@ _MODULES = {
         "MuonRule",
         "NorMuonRule",
         "CautiousMuonRule",
+        "SOAPRule",
         "load_torch_state",
     ),
     "model": (

@@ -41,11 +41,9 @@ class Runner:
     def __call__(self, rate: float, seed: int, steps: int, tick: Callable[[], Any]) -> list[Any]:
         """Return the steps, the seconds of training and the validation loss at ten points."""
         self.gpt.initialize(seed)
-        for state in (
-            *(s.parameter for s in self.optimizer.state_slots()),
-            self.optimizer.global_step,
-        ):
-            overwrite(state, Tensor(np.zeros_like(state.asnumpy())))
+        for slot in self.optimizer.state_slots():
+            slot.reset()
+        overwrite(self.optimizer.global_step, Tensor([0], ms.int32))
         warmup, spent = max(steps // 20, 1), 0.0
         curve = [(0, 0.0, self._validate())]
         for done, batch in enumerate(self.corpus.training_batches(steps, self.batch_size, seed), 1):

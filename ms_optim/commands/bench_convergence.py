@@ -1,4 +1,4 @@
-"""Train the small GPT with AdamW, Muon and each variant, all tuned on the same budget.
+"""Train the small GPT with AdamW, SOAP, Muon and its variants, all tuned on the same budget.
 
 Each finished run goes into the JSON file, and the same command goes on from there.
 """
@@ -25,6 +25,7 @@ from ms_optim.tables import table
 CONTENDERS: dict[str, dict[str, Any]] = {
     "adamw": {},
     "muon": {},
+    "soap": {},
     "rational": {"method": "rational"},
     "you": {"ns_coefficients": "you"},
     "polar_express": {"ns_coefficients": "polar_express"},
@@ -96,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
 
     @cache
     def runner(name: str) -> Runner:
-        kind = "adamw" if name == "adamw" else "muon"
+        kind = name if name in ("adamw", "soap") else "muon"
         return Runner(config, corpus, args.batch_size, kind, CONTENDERS[name], clock)
 
     @cache

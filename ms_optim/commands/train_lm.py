@@ -14,7 +14,7 @@ from ms_optim.commands._resume import check_same_run, saved_settings
 from ms_optim.lm.config import GPTConfig
 from ms_optim.lm.text import Corpus, read_text
 
-_RATES = {"muon": 0.01, "adamw": 0.005}
+_RATES = {"muon": 0.01, "adamw": 0.005, "soap": 0.01}
 _MIB = 1 << 20
 # These may differ when a run is resumed, since they do not change what it computes.
 _FREE = (
@@ -137,11 +137,13 @@ def _optimizer_options(args: argparse.Namespace) -> dict[str, Any]:
     }
     if args.also_unclipped and args.qk_clip is None:
         raise ValueError("--also_unclipped needs --qk_clip")
-    if args.optimizer == "adamw":
+    if args.optimizer != "muon":
         own = dict.fromkeys(("method", "precision", "qk_clip"))
         for name, default in {**_variants.DEFAULTS, **own}.items():
             if getattr(args, name) != default:
-                raise ValueError(f"--{name} is an option of Muon, but the optimizer is adamw")
+                raise ValueError(
+                    f"--{name} is an option of Muon, but the optimizer is {args.optimizer}"
+                )
         return options
     if args.qk_clip is not None:
         options["qk_clip_threshold"] = checks.number("qk_clip", args.qk_clip, positive=True)

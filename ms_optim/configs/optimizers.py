@@ -48,16 +48,19 @@ _MUON = (
     "adam_w_mode",
     "method",
 )
+_SOAP = ("betas", "eps", "precondition_frequency", "max_precond_dim")
 KEYS = {
     "Adam": _ADAM,
     "AdamW": _ADAM,
     "Lamb": (*_ENGINE, *_LAMB),
     "Lion": (*_ENGINE, "betas"),
     "Muon": (*_ENGINE, *_MUON),
+    "SOAP": (*_ENGINE, *_SOAP, "adamw_lr_scale", "qk_clip_threshold"),
     "SGD": ("lr", "momentum", "dampening", "weight_decay", "nesterov"),
 }
 _IDLE = ("fused", "foreach", "set_grad_none", "fp32_optimizer_states", "ns_method")
-_MUON_RATE, _MUONS_ADAM_RATE, _MUONS_BETAS, _MUONS_EPS = 0.02, 3e-4, (0.9, 0.95), 1e-10
+_RATES = {"Muon": 0.02, "SOAP": 3e-3}
+_MUONS_ADAM_RATE, _MUONS_BETAS, _MUONS_EPS = 3e-4, (0.9, 0.95), 1e-10
 _ASKED_BY = {
     "shard_state": "zero_optimization.stage",
     "offload": "the config's offload",
@@ -80,7 +83,7 @@ def kind_of(section: Section) -> str:
 
 def base_rate(kind: str, params: Section) -> float:
     """The optimizer's rate before any schedule."""
-    return params.number("muon_lr", params.number("lr", _MUON_RATE if kind == "Muon" else 1e-3))
+    return params.number("muon_lr", params.number("lr", _RATES.get(kind, 1e-3)))
 
 
 def build(
@@ -111,6 +114,8 @@ def build(
     weights = network if "decay_norms_and_biases" in options else network.trainable_params()
     if kind == "Muon":
         weights = _muon(params, network, options, schedule)
+    elif kind == "SOAP":
+        weights = network
     elif kind == "Lamb" and options.pop("amsgrad", False):
         raise ValueError(f"{params.name('amsgrad')}: Lamb has no AMSGrad form")
     elif kind == "AdamW":

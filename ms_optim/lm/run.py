@@ -12,7 +12,7 @@ from ms_optim.lm.config import GPTConfig
 from ms_optim.lm.gpt import GPT
 from ms_optim.lm.text import Corpus
 from ms_optim.model import Attention, ModelLayout
-from ms_optim.optimizers import AdamW, Muon
+from ms_optim.optimizers import SOAP, AdamW, Muon
 from ms_optim.schedules import WarmupDecayLR
 from ms_optim.swap import SwapConfig
 from ms_optim.trainer import CheckpointHook, EvaluationHook, Hook, OptimizerHook, Trainer
@@ -81,7 +81,7 @@ class History(Hook):
 
 
 def build_optimizer(gpt: GPT, name: str, rate: Any, options: Mapping[str, Any]) -> nn.Optimizer:
-    """Muon or AdamW, both with β₂ = 0.95, and without decay on the norms' gains.
+    """Muon, SOAP or AdamW, all with β₂ = 0.95, and without decay on the norms' gains.
 
     `options` are the optimizer's keywords, and for Muon also `per_head`.
     """
@@ -104,6 +104,8 @@ def build_optimizer(gpt: GPT, name: str, rate: Any, options: Mapping[str, Any]) 
             per_head=per_head,
         )
         options["model"] = ModelLayout(gpt, attention=layers)
+    if name == "soap":
+        return SOAP(groups, rate, **options)
     return Muon(groups, rate, adamw_betas=(0.9, 0.95), **options)
 
 

@@ -8,9 +8,11 @@ from .lamb import Lamb, LambRule
 from .lion import Lion, LionRule
 from .matrix import MatrixOptimizer
 from .muon import CautiousMuonRule, Muon, MuonRule, NorMuonRule
+from .soap import SOAP, SOAPRule
 from .torch_state import load_torch_state
 
 __all__ = [
+    "SOAP",
     "Adam",
     "AdamRule",
     "AdamW",
@@ -27,6 +29,7 @@ __all__ = [
     "NorMuonRule",
     "Optimizer",
     "Rule",
+    "SOAPRule",
     "Slot",
     "load_torch_state",
     "rule_named",

@@ -119,6 +119,16 @@ def _softmax(x: Any, axis: Any) -> Any:
     return powers / powers.sum(axis, keepdims=True)
 
 
+def _sort(x: Any, axis: int, descending: bool, *_: Any) -> Any:
+    order = np.argsort(-x if descending else x, axis, kind="stable")
+    return np.take_along_axis(x, order, axis), order
+
+
+def _svd(x: Any, full_matrices: bool, *_: Any) -> Any:
+    left, values, right = np.linalg.svd(x, full_matrices)
+    return values, left, right.swapaxes(-1, -2)
+
+
 def _first(x: Any, *_: Any) -> Any:
     return x
 
@@ -231,6 +241,8 @@ _REDUCTIONS = _by_name(
         "LpNormV2 LinalgVectorNorm Norm": _norm,
         "Softmax": _softmax,
         "MatrixInverseExt": np.linalg.inv,
+        "LinalgQr": lambda x, *_: tuple(np.linalg.qr(x)),
+        "Svd": _svd,
         "BiasAddGrad": lambda dy, *_: _wide(dy).sum((0, *range(2, dy.ndim))),
         "AllFinite": lambda *items: not all(np.isfinite(x).all() for x in items),  # sic: overflow
     }
@@ -246,6 +258,8 @@ _MOVES = _by_name(
         "StackExt": np.stack,
         "UnstackExtView": lambda x, axis: tuple(np.moveaxis(x, axis, 0)),
         "Gather": _gather,
+        "GatherD": lambda x, axis, indices: np.take_along_axis(x, indices, axis),
+        "SortExt": _sort,
         "IndexSelect": lambda x, axis, indices: np.take(x, indices, axis),
         "Split": lambda x, axis, count: tuple(np.split(x, count, axis)),
         "SplitTensor SplitTensorView": _split_every,

@@ -21,7 +21,7 @@ SHAPES = {"w": (301, 257), "b": (70_001,), "c": (3,)}  # several chunks, with od
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in OPTIMIZERS if name != "Lion"),  # which has no kernel
+        *((name, {}) for name in OPTIMIZERS if name not in ("Lion", "SOAP")),  # no kernels
         ("AdamW", {"amsgrad": True}),
         ("Muon", {"neuron_beta": 0.9, "cautious_decay": True}),
         ("Muon", {"model": Model(transposed, untransposed)}),

@@ -1,5 +1,6 @@
 import pytest
 
+from ms_optim import SOAP
 from tests.optimizers.cases import SHAPES, build
 from tests.support import array, error, gradients, parameters, tensors
 
@@ -47,6 +48,14 @@ def changes(ours, kind, steps, **options):
         theirs.step()
     triples = zip(ours.parameters, twins, starts)
     return [(array(param) - start, twin.detach().numpy() - start) for param, twin, start in triples]
+
+
+def test_twenty_five_updates_of_soap_match_a_peer():
+    peer = pytest.importorskip("pytorch_optimizer").SOAP
+    shapes = {"a": (12, 12), "twin": (12, 12), "one_sided": (40, 6)}
+    ours = SOAP(parameters(shapes), max_precond_dim=32)
+    for found, expected in changes(ours, peer, 26, max_precondition_dim=32):
+        assert error(found, expected) < 1e-3
 
 
 def test_a_hundred_steps_of_lion_match_a_peer():
