@@ -34,7 +34,6 @@ _SIZES: dict[str, dict[str, tuple[dict[str, Any], int]]] = {
     },
     "ascend": {
         "residual": ({"width": 512, "inner": 2048, "layers": 16}, 32768),
-        "transformer": ({"width": 512, "layers": 8, "heads": 8, "context": 128}, 256),
     },
 }
 _CAP = 1300 * MIB

@@ -15,14 +15,15 @@ class SwapRunningStage(Enum):
 
 @dataclass
 class SwapConfig:
-    """Settings, which may be changed between steps. Without a target, every block is swapped.
+    """Settings, which may be changed between steps. Without a target, the leanest plan runs.
 
     Attributes:
         warmup_step: The steps that are profiled, on the leanest plan.
         stable_step: The step from which the policy is settled.
-        target_memory: The most bytes that the process's peak resident memory may reach.
+        target_memory: The most bytes that the peak may reach: on CPU that of the process's
+            resident memory, and on an Ascend that of the device's allocator.
         reduction_memory: Or: by how many bytes that peak must be lower than without swapping.
-        directory: Where the scratch file lies. By default the system's temporary directory.
+        directory: Where a CPU's scratch file lies. By default the system's temporary directory.
         step: The calls of `manager.step()` since the latest warm-up began.
     """
 

@@ -17,7 +17,6 @@ from ..aclnn import on_ascend
 from ..memory import peak_resident
 from ..native.kernel import choose_backend
 from ..offload.scratch import ScratchFile
-from ..tables import table
 from ..training import TrainStep
 from ..training.inputs import Batch
 from .config import SwapConfig, SwapRunningStage
@@ -25,14 +24,13 @@ from .executor import Executor
 from .footprint import Footprint, trace
 from .policy import KEEP, SWAP, BlockProfile, search
 from .profile import timed, untimed
+from .report import MIB, block_table, holder_table, holders
 from .stores import FileStore, HostStore, Store
 
-MIB = 1 << 20
 # On CPU, compiling the chosen plan takes memory too, and the pool does not fit its tensors tightly.
 _MARGIN = 64 * MIB
 # On CPU, weight gradients are computed late, so a kept block can hold as much again in gradients.
 _SLACK = 2.0
-_NAMED_OPERATORS = 6
 
 
 class SwapManager:
@@ -79,7 +77,8 @@ class SwapManager:
         self._footprint = Footprint([])
         self._profile: list[BlockProfile] = []
         self._planned_for: Any = None
-        self._has_updated = self._has_seen_state = False
+        self._has_updated = self._has_seen_state = self._has_relaxed = False
+        self._is_measuring = True  # from the largest batch so far until its plan is chosen
         self._promised = math.inf  # the target, while it is being met
         self._lean_peak = self._predicted_peak = self._lean_seconds = self._seconds = math.nan
         self._backward_peak = 0  # the peak, when a micro-batch and not an update last raised it
@@ -101,7 +100,7 @@ class SwapManager:
         self._has_updated = True
         # A process keeps the activations' pages. A device has yet to hold them beside the state.
         self._has_seen_state |= self._file is not None
-        if self._planned_for is None:
+        if self._is_measuring:
             self._lean_peak = self._predicted_peak = self._peak()
         if self._automatic:
             self._follow_config()
@@ -110,7 +109,7 @@ class SwapManager:
     def micro_batch(self, batch: Batch, shapes_vary: bool = False) -> Iterator[None]:
         """What the `TrainStep` runs each micro-batch in. `shapes_vary` under `set_inputs`."""
         self._notice_workload(batch, shapes_vary)
-        peak, start = self._peak() if self._planned_for is None else 0, time.perf_counter()
+        peak, start = self._peak() if self._is_measuring else 0, time.perf_counter()
         try:
             with self._executor.rerouted():
                 yield
@@ -125,12 +124,13 @@ class SwapManager:
             slots = self._file and native.load().take_slots(self._file.descriptor)
         self._seconds = time.perf_counter() - start
         self._has_seen_state |= self._has_updated
-        if self._planned_for is None:
+        if self._is_measuring:
             footprint = self._footprint
             self._profile = untimed(footprint) if slots is None else timed(footprint, slots)
             self._lean_seconds = self._seconds
             self._lean_peak = self._predicted_peak = self._peak()
-            if self._lean_peak > peak:
+            # A peak on top of what a fatter plan left in the pool is not the leanest plan's own.
+            if self._lean_peak > peak and not self._has_relaxed:
                 self._backward_peak = self._lean_peak
         if self._automatic:
             self.step()
@@ -139,21 +139,8 @@ class SwapManager:
         """Each block's figures and choice, the peaks, and the operators that hold the rest."""
         if not self._profile:
             return "no step has been profiled yet; every block is swapped"
-        header = "block", "choice", "input MiB", "intermediate MiB", "forward ms", "transfer ms"
-        rows = [
-            (
-                name,
-                choice,
-                f"{block.input_bytes / MIB:.1f}",
-                f"{block.inner_bytes / MIB:.1f}",
-                f"{block.compute_seconds * 1e3:.1f}",
-                f"{block.transfer_seconds * 1e3:.1f}",
-            )
-            for name, choice, block in zip(self._names, self.choices, self._profile)
-        ]
-        columns = len(header) if self._file else 4
         lines = [
-            table(header[:columns], [row[:columns] for row in rows]),
+            block_table(self._names, self.choices, self._profile, timed=self._file is not None),
             f"stage: {self.running_stage.value}",
             f"peak MiB: predicted at most {self._predicted_peak / MIB:.0f}, measured "
             f"{self._peak() / MIB:.0f}, on the leanest plan {self._lean_peak / MIB:.0f}, "
@@ -168,10 +155,7 @@ class SwapManager:
                 f"micro-batch ms: predicted {(self._lean_seconds - saved) * 1e3:.0f}, measured "
                 f"{self._seconds * 1e3:.0f}"
             )
-        fixed = self._footprint.fixed.most_common(_NAMED_OPERATORS)
-        if held := [(*key, f"{size / MIB:.1f}") for key, size in fixed if size >= MIB / 10]:
-            lines += ["what no plan frees:", table(("operator", "holds", "MiB"), held)]
-        return "\n".join(lines)
+        return "\n".join(lines + holder_table(self._footprint))
 
     def _peak(self) -> int:
         if self._file:
@@ -203,7 +187,7 @@ class SwapManager:
             found = trace(executor, len(self._blocks), batch, on_cpu=self._file is not None)
         # One policy serves all workloads, so the largest decides.
         if is_largest := _bytes(found) > _bytes(self._footprint) or not self._workloads:
-            self._footprint = found
+            self._footprint, self._is_measuring = found, True
         if is_largest or not shapes_vary:
             leanest = tuple(block.leanest for block in untimed(self._footprint))
             if self._workloads:
@@ -214,7 +198,8 @@ class SwapManager:
             if KEEP in leanest and not self._workloads:
                 warnings.warn(
                     f"{leanest.count(KEEP)} of the {len(leanest)} blocks are kept, since "
-                    f"recomputing them would take more memory than it frees{self._holders()}",
+                    f"recomputing them would take more memory than it frees"
+                    + holders(self._footprint),
                     stacklevel=2,
                 )
         self._workloads.add(workload)
@@ -224,13 +209,12 @@ class SwapManager:
         # The update needs memory too, and with accumulation may not have run during warm-up.
         measured = self._profile and self._has_seen_state
         if self.config.enable_executor and measured and self._planned_for != wanted:
-            self._planned_for = wanted
+            self._planned_for, self._is_measuring = wanted, False
             if (choices := self._search()) != self.choices:
+                self._has_relaxed = True
                 self._install(choices)
         if self._promised < math.inf and (peak := self._peak()) > self._promised:
-            setting = (
-                "target_memory" if wanted[1] is None else "target that reduction_memory gives,"
-            )
+            setting = "target_memory" if wanted[1] is None else "reduction_memory's target"
             warnings.warn(
                 f"memory has peaked at {peak / MIB:.0f} MiB, above the {setting} of "
                 f"{self._promised / MIB:.0f} MiB, through something that warm-up did not see; "
@@ -240,11 +224,8 @@ class SwapManager:
             self._promised = math.inf
 
     def _search(self) -> tuple[str, ...]:
-        target, reduction, lean = (
-            self.config.target_memory,
-            self.config.reduction_memory,
-            self._lean_peak,
-        )
+        target, reduction = self.config.target_memory, self.config.reduction_memory
+        lean = self._lean_peak
         if reduction is not None:
             target = self._unswapped_peak() - reduction if reduction else sys.maxsize
         self._promised = math.inf if target is None or target < lean else target
@@ -260,7 +241,7 @@ class SwapManager:
                     f"most that can is {most:.0f} bytes ({most / MIB:.0f} MiB), at the lowest "
                     f"peak of {lean / MIB:.0f} MiB"
                 )
-            warnings.warn(problem + self._holders(), stacklevel=4)
+            warnings.warn(problem + holders(self._footprint), stacklevel=4)
         room = 0 if target is None else target - lean - self._margin
         choices = search(self._profile, room, self._slack)
         extra = sum(block.held(c, self._slack) for block, c in zip(self._profile, choices))
@@ -277,12 +258,6 @@ class SwapManager:
         working = 2 * max((block.freed for block in swapped), default=0)
         gradients = sum(weight.nbytes for weight in self._step.optimizer.parameters)
         return max(self._backward_peak + gain - working - gradients, self._lean_peak)
-
-    def _holders(self) -> str:
-        """The end of a warning: the operators that hold the most."""
-        fixed = self._footprint.fixed.most_common(3)
-        held = [f"{op}'s {what} {size / MIB:.0f} MiB" for (op, what), size in fixed if size >= MIB]
-        return f". What no plan frees: {', '.join(held)}" if held else ""
 
 
 def _scratch_file(config: SwapConfig) -> ScratchFile:

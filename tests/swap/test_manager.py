@@ -141,6 +141,20 @@ def test_blocks_that_recomputing_would_enlarge_are_kept_and_the_operator_is_name
     assert re.search(r"Transpose +index tables +32\.0", manager.report())
 
 
+def branching(self, x):
+    for block in self.blocks:
+        x = x + block(x)
+    return ops.square(x).mean() if x.sum() > 0 else ops.abs(x).mean()
+
+
+def test_where_the_network_branches_no_block_is_kept_on_a_guess(monkeypatch):
+    monkeypatch.setattr(Network, "construct", branching)
+    plain, _ = build()
+    step, manager = build(config=SwapConfig(1, 2, target_memory=1 << 40))
+    np.testing.assert_allclose(train(step, manager, 2), train(plain, None, 2), atol=1e-6)
+    assert manager.choices == ("recompute",) * 3
+
+
 def test_blocks_may_share_a_cell_with_its_own_bprop():
     shared = OwnGradient()
     plain, _ = build(OwnGradient)
@@ -213,6 +227,14 @@ def test_a_reduction_that_the_measured_peak_belies_is_reported(monkeypatch):
         train(step, manager, 1, rows=1 << 15)
     with pytest.warns(UserWarning, match="peaked at 2048 MiB, above.*reduction_memory"):
         train(step, manager, 1, rows=1 << 15)
+
+
+def test_a_shorter_batch_does_not_take_the_plans_peak_for_the_leanest(monkeypatch):
+    step, manager = build(config=SwapConfig(1, 2, target_memory=(2 << 30) + 1))
+    monkeypatch.setattr(manager_module, "peak_resident", lambda: min(step.global_steps, 2) << 30)
+    train(step, manager, 2)
+    train(step, manager, 1, rows=4)
+    assert manager.choices == ("keep",) * 3
 
 
 def test_under_set_inputs_only_a_larger_batch_starts_over(monkeypatch):
