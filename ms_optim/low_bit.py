@@ -10,7 +10,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from . import aclnn
+from ._mindspore import aclnn
 from .parallel import shapes_are_global
 from .tensors import widen
 

@@ -6,10 +6,10 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
-from . import aclnn
+from ._mindspore import aclnn
 from ._mindspore.memory import no_grad
 from .offload.moments import InFile
-from .tuples import each
+from .tuples import mapped
 
 # An ordinary read would be a copy, for which there is no kernel. A side effect reads in place.
 _MUL_IN_ORDER = ops.Mul().add_prim_attr("side_effect_mem", True)
@@ -44,7 +44,7 @@ def parts_of(x: Tensor, widths: tuple[int, ...]) -> tuple[Tensor, ...]:
         return (x,)
     if widths == (widths[0],) * len(widths) and widths[0] * len(widths) == x.shape[1]:
         return aclnn.split(x, 1, len(widths))
-    return each(ops.partial(aclnn.narrow, x, 1), _starts(widths), widths)
+    return mapped(ops.partial(aclnn.narrow, x, 1), _starts(widths), widths)
 
 
 @ops.constexpr(reuse_result=False)

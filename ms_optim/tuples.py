@@ -6,7 +6,7 @@ from mindspore import ops
 
 from ._mindspore.graphs import TupleItem
 
-each = ops.Map()
+mapped = ops.Map()
 
 # A function would be specialised anew, for the whole tuple, at every index.
 item = TupleItem()
@@ -18,12 +18,12 @@ def pick(values: tuple[Any, ...], indices: tuple[int, ...]) -> tuple[Any, ...]:
         return ()
     if _is_consecutive(indices):
         return values[indices[0] : indices[-1] + 1]
-    return each(ops.partial(item, values), indices)
+    return mapped(ops.partial(item, values), indices)
 
 
 def column(pairs: tuple[Any, ...], index: int) -> tuple[Any, ...]:
     """The value at `index` of each of these tuples."""
-    return each(item, pairs, (index,) * len(pairs))
+    return mapped(item, pairs, (index,) * len(pairs))
 
 
 @ops.constexpr(reuse_result=False)

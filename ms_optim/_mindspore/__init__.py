@@ -1,7 +1,8 @@
 """Every use of a private MindSpore name, one module per subject.
 
 Any release of MindSpore may move or drop such a name. So a module here finds it with `lookup` when
-the feature is used, never at import, and has a test of the behaviour that it relies on.
+the feature is used, never at import, and has a test of the behaviour that it relies on. Only
+`aclnn` is bound at import, since graph code needs its operators as constants.
 """
 
 import pkgutil

@@ -11,7 +11,7 @@ from ..parallel import on_cpu
 from ..parallel.exchange import Share
 from ..parallel.owners import in_buckets
 from ..tensors import cast, reread, store, widen
-from ..tuples import column, each, pick
+from ..tuples import column, mapped, pick
 from .graph import write
 from .plan import Entry
 from .state import State
@@ -52,7 +52,7 @@ class QKClip:
     def __call__(self) -> Any:
         shown = self.masters
         if self.has_residuals:
-            shown = each(ops.partial(_updated, self.on_cpu), self.weights, self.masters)
+            shown = mapped(ops.partial(_updated, self.on_cpu), self.weights, self.masters)
         arguments = shown, self.names, self.layers, self.threshold, self.split, self.merge
         pairs = tuple(self.scaling(*arguments))
         if pairs and self.frozen:
@@ -63,7 +63,7 @@ class QKClip:
         _refuse(pick(self.unreadable, indices))
         targets = (pick(self.mastered, indices), pick(self.weights, indices))
         masters = pick(self.masters, indices)
-        return each(ops.partial(write, self.on_cpu), *targets, masters, each(widen, clipped))
+        return mapped(ops.partial(write, self.on_cpu), *targets, masters, mapped(widen, clipped))
 
 
 def _updated(on_cpu: bool, weight: Parameter, master: Parameter) -> Tensor:
@@ -117,7 +117,7 @@ class WeightBroadcast:
         self.share = Share([e.layout.local_shape for e in entries], replicas, root, self.dtype)
 
     def __call__(self, zero: Tensor) -> Tensor:
-        sources = each(ops.partial(_updated, self.on_cpu), self.weights, self.sources)
-        weights, zero = self.share(each(ops.partial(cast, self.dtype), sources), zero)
+        sources = mapped(ops.partial(_updated, self.on_cpu), self.weights, self.sources)
+        weights, zero = self.share(mapped(ops.partial(cast, self.dtype), sources), zero)
         # The root writes too: the compiler would drop a collective whose result it does not use.
-        return ops.depend(zero, each(ops.partial(store, self.on_cpu), self.weights, weights))
+        return ops.depend(zero, mapped(ops.partial(store, self.on_cpu), self.weights, weights))

@@ -8,16 +8,16 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, ops
 
-from .. import aclnn, low_bit
+from .. import low_bit
+from .._mindspore import aclnn
 from ..native.plan import has_kernel
 from ..parallel import on_cpu, shapes_are_global
 from ..tensors import cast, store, widen
-from ..tuples import each, pick
+from ..tuples import mapped, pick
 from .plan import Entry
 from .rule import Tensors
 from .state import State
 
-_FUSED_ADAMW = ops.auto_generate.AdamW()
 _MOST_STACKED = 1 << 16  # above this many elements, the copies cost more than the launches
 _FEWEST_IN_A_STACK = 4
 
@@ -126,20 +126,22 @@ class _Separate:
         numbers = pick(values, self.rates), pick(values, self.decays), self.steps(step)
         targets = self.fused, self.mastered, self.weights, self.masters, self.states, self.scales
         one = ops.partial(_update, self.on_cpu, factor, after)
-        return each(one, self.rules, self.labels, grads, *numbers, *targets)
+        return mapped(one, self.rules, self.labels, grads, *numbers, *targets)
 
     def directions(self, grads: Tensors, step: Tensor, factor: Any, after: Any) -> Tensors:
         one = ops.partial(_direction, self.on_cpu, factor, after)
-        return each(one, self.rules, self.labels, grads, self.steps(step), self.states, self.scales)
+        return mapped(
+            one, self.rules, self.labels, grads, self.steps(step), self.states, self.scales
+        )
 
     def apply(self, updates: Tensors, scales: Any, values: Tensors, step: Any, after: Any) -> Any:
         numbers = pick(values, self.rates), pick(values, self.decays), self.steps(step)
         targets = self.mastered, self.weights, self.masters
         one = ops.partial(_apply, self.on_cpu, after)
-        return each(one, self.rules, self.labels, updates, scales, *numbers, *targets)
+        return mapped(one, self.rules, self.labels, updates, scales, *numbers, *targets)
 
     def steps(self, step: Tensor) -> Tensors:
-        return each(ops.partial(own_step, step), self.missed)
+        return mapped(ops.partial(own_step, step), self.missed)
 
 
 @ms.jit_class
@@ -169,7 +171,9 @@ class _Stack(_Separate):
         )
 
     def joined_weights(self, after: Tensor) -> Tensor:
-        return ops.concat(each(ops.partial(read, after), self.mastered, self.weights, self.masters))
+        return ops.concat(
+            mapped(ops.partial(read, after), self.mastered, self.weights, self.masters)
+        )
 
     def joined_state(self, after: Tensor) -> Tensors:
         # Under a Map, the compiler takes the second slot's values for unused, and drops them.
@@ -180,12 +184,12 @@ class _Stack(_Separate):
 
     def set_weights(self, p: Tensor) -> Tensors:
         targets = self.mastered, self.weights, self.masters
-        return each(ops.partial(write, self.on_cpu), *targets, aclnn.split(p, 0, self.count))
+        return mapped(ops.partial(write, self.on_cpu), *targets, aclnn.split(p, 0, self.count))
 
     def keep(self, value: Tensor, state: Tensors) -> Tensor:
         for slot, joined in zip(self.slots, state):
             parts = aclnn.split(joined, 0, self.count)
-            value = ops.depend(value, each(ops.partial(store, self.on_cpu), slot, parts))
+            value = ops.depend(value, mapped(ops.partial(store, self.on_cpu), slot, parts))
         return value
 
 
@@ -195,7 +199,7 @@ def own_step(step: Tensor, missed: int) -> Tensor:
 
 
 def _joined(after: Tensor, tensors: Tensors) -> Tensor:
-    return ops.concat(each(ops.partial(_widened_after, after), tensors))
+    return ops.concat(mapped(ops.partial(_widened_after, after), tensors))
 
 
 def _widened_after(after: Tensor, value: Tensor) -> Tensor:
@@ -239,7 +243,7 @@ def _fused_adamw(rule: Any, p: Any, g: Tensor, state: Any, lr: Any, wd: Any, ste
     done = (step - 1).astype(ms.int64).reshape(1)  # the kernel counts this update itself
     numbers = float(lr), float(rule.betas[0]), float(rule.betas[1]), float(wd), float(rule.eps)
     moments = state[0], state[1], state[-1]
-    return _FUSED_ADAMW(p, *moments, g, done, *numbers, rule.amsgrad, rule.maximize)[0]
+    return aclnn.fused_adamw(p, *moments, g, done, *numbers, rule.amsgrad, rule.maximize)[0]
 
 
 def _direction(
@@ -286,7 +290,7 @@ def scaled(factor: Tensor | None, grad: Tensor) -> Tensor:
 def _widened(after: Tensor, state: tuple[Parameter, ...], scales: Any) -> Tensors:
     if scales:
         return low_bit.read(after, state, scales)
-    return each(widen, state) if state else ()
+    return mapped(widen, state) if state else ()
 
 
 def _kept(
@@ -296,10 +300,10 @@ def _kept(
     value, new = checked_pair(label, "a weight or direction", result, like, state)
     if not state:
         return value
-    value, new = _read_now(value), each(_read_now, new)
+    value, new = _read_now(value), mapped(_read_now, new)
     if scales:
         return low_bit.write(value, new, state, scales, step)
-    return ops.depend(value, each(ops.partial(store, on_cpu), state, new))
+    return ops.depend(value, mapped(ops.partial(store, on_cpu), state, new))
 
 
 def checked_pair(label: str, what: str, result: Any, like: Tensor, state: Any) -> Any:
@@ -310,7 +314,7 @@ def checked_pair(label: str, what: str, result: Any, like: Tensor, state: Any) -
     _check_shapes(label, what, _shape_of(value), like.shape)
     _check_count(label, len(new), len(state))
     if state:
-        _check_shapes(label, "state", each(_shape_of, tuple(new)), each(_shape_of, state))
+        _check_shapes(label, "state", mapped(_shape_of, tuple(new)), mapped(_shape_of, state))
     return value, tuple(new)
 
 

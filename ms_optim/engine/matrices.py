@@ -17,7 +17,7 @@ from ..parallel.exchange import Share
 from ..parallel.local import LocalView
 from ..parallel.owners import plan_rounds
 from ..tensors import cast
-from ..tuples import each, pick
+from ..tuples import mapped, pick
 from .graph import Bucket
 from .plan import Entry
 from .rule import Tensors
@@ -82,7 +82,7 @@ class Part:
         )
         if len(found) == len(grads):
             return found
-        return pick(each(ops.partial(_after, zero), grads) + found, self.places)
+        return pick(mapped(ops.partial(_after, zero), grads) + found, self.places)
 
     def finish(
         self, updates: Tensors, grads: Tensors, values: Tensors, step: Any, factor: Any, zero: Any
@@ -120,13 +120,13 @@ class Round:
         if self.own is not None:
             part = self.parts[self.own]
             updates = part.directions(grads[self.own], step, factor, zero)
-            updates = part.view.local(step, each(ops.partial(cast, part.sent), updates))
+            updates = part.view.local(step, mapped(ops.partial(cast, part.sent), updates))
             if self.exchange is not None:
                 updates, zero = self.exchange.gather(updates, zero)
             if self.transform is not None:
                 states = tuple([slot.read(zero) for slot in self.slots])
                 updates, states = self.transform(updates, states, step)
-                updates = each(ops.partial(cast, part.returned), updates)
+                updates = mapped(ops.partial(cast, part.returned), updates)
             if self.exchange is not None:
                 updates, zero = self.exchange.scatter(updates, zero)
             # A rank that waited for others before its own work would make the groups take turns.

@@ -12,7 +12,8 @@ import mindspore as ms
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from .. import aclnn, checks
+from .. import checks
+from .._mindspore import aclnn
 from .._mindspore.dependents import Dependents, note_dependent
 from .._mindspore.graphs import Graph, in_pynative
 from ..model.protocol import MuonModel, adapt, check_model
@@ -22,7 +23,7 @@ from ..offload import Offload
 from ..parallel import on_cpu, world_size
 from ..parallel.agreement import compare
 from ..tensors import overwrite
-from ..tuples import each
+from ..tuples import mapped
 from ..undo import undone_on_error
 from . import arguments, loading, planner
 from .after_update import plan_broadcasts
@@ -283,7 +284,7 @@ class Optimizer(GroupedOptimizer):
     def construct(self, *gradients: Any) -> Tensor:
         """Update the parameters, from their gradients as one tuple or as separate arguments."""
         grads = _unpack(gradients)
-        _check_in_graph(self._names, self._shapes, each(_describe, grads))
+        _check_in_graph(self._names, self._shapes, mapped(_describe, grads))
         note_dependent(self._key)
         return self.scaled_step(grads, None)
 
@@ -322,7 +323,7 @@ class Optimizer(GroupedOptimizer):
         """Graph code: the gradients over `loss_scale`, in float32, where small ones survive."""
         if not self.need_scale:
             return gradients
-        return each(ops.partial(scaled, self.reciprocal_scale), gradients)
+        return mapped(ops.partial(scaled, self.reciprocal_scale), gradients)
 
     def __call__(self, *args: Any, gradients: Any = None) -> Tensor:
         grads = _unpack(args if gradients is None else (gradients,))

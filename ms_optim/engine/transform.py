@@ -8,12 +8,12 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from .. import aclnn
+from .._mindspore import aclnn
 from ..parallel import group_name
 from ..parallel.collectives import zeros
 from ..parallel.local import Anchor
 from ..tensors import parts_of, widen
-from ..tuples import column, each, item, pick
+from ..tuples import column, item, mapped, pick
 from .graph import checked_pair, own_step
 from .plan import Entry
 from .rule import Tensors, replaced
@@ -83,29 +83,33 @@ class Transform:
         self.children = tuple(tuple(range(a, b)) for a, b in zip([0, *ends], ends))
 
     def __call__(self, wholes: Tensors, states: Any, step: Tensor) -> tuple[Tensors, Any]:
-        blocks = each(ops.partial(_stacked, wholes), self.blocks)
-        pieces = _at(each(_split, self.splits, self.keys, blocks, self.batches), self.piece_places)
+        blocks = mapped(ops.partial(_stacked, wholes), self.blocks)
+        pieces = _at(
+            mapped(_split, self.splits, self.keys, blocks, self.batches), self.piece_places
+        )
         slots: Any = ()
         for state, shapes in zip(states, self.state_shapes):
-            blocks = each(ops.partial(_stacked, state), self.blocks)
-            slots = slots + (_at(each(_split_state, blocks, shapes), self.piece_places),)
+            blocks = mapped(ops.partial(_stacked, state), self.blocks)
+            slots = slots + (_at(mapped(_split_state, blocks, shapes), self.piece_places),)
         one = ops.partial(_transform, pieces, slots, step)
-        results = each(one, self.rules, self.labels, self.missed, self.stacks)
-        nested = each(_scaled, self.by_block(results, 0), self.scales)
-        updates = self.unstacked(each(_merge, self.merges, self.keys, nested, self.shapes))
+        results = mapped(one, self.rules, self.labels, self.missed, self.stacks)
+        nested = mapped(_scaled, self.by_block(results, 0), self.scales)
+        updates = self.unstacked(mapped(_merge, self.merges, self.keys, nested, self.shapes))
         new: Any = ()
         for number, state in enumerate(states):
-            blocks = each(ops.partial(_stacked, state), self.blocks)
-            merged = each(_merge_state, self.by_block(results, 1 + number), each(ops.shape, blocks))
+            blocks = mapped(ops.partial(_stacked, state), self.blocks)
+            merged = mapped(
+                _merge_state, self.by_block(results, 1 + number), mapped(ops.shape, blocks)
+            )
             new = new + (self.unstacked(merged),)
         return updates, new
 
     def by_block(self, results: Any, number: int) -> Any:
         pieces = _at(column(results, number), self.stack_places)
-        return each(ops.partial(pick, pieces), self.children)
+        return mapped(ops.partial(pick, pieces), self.children)
 
     def unstacked(self, blocks: Tensors) -> Tensors:
-        return _at(each(_unstacked, blocks, self.counts), self.block_places)
+        return _at(mapped(_unstacked, blocks, self.counts), self.block_places)
 
 
 @ms.jit_class
@@ -141,16 +145,16 @@ class MatrixState:
         self.gaps, self.order, self.anchor = tuple(gaps), tuple(order), Anchor()
 
     def read(self, after: Tensor) -> Tensors:
-        return each(ops.partial(_window, self.anchor, after), self.own, self.windows)
+        return mapped(ops.partial(_window, self.anchor, after), self.own, self.windows)
 
     def write(self, new: Tensors, zero: Tensor) -> Tensor:
         if self.sum is not None:
-            parts = each(_flat, new) if new else ()
+            parts = mapped(_flat, new) if new else ()
             if self.gaps:
-                parts = parts + each(ops.partial(zeros, zero, ms.float32), self.gaps)
+                parts = parts + mapped(ops.partial(zeros, zero, ms.float32), self.gaps)
             total = self.sum(ops.depend(ops.concat(pick(parts, self.order)), zero))
-            new = each(ops.reshape, parts_of(total.reshape(1, -1), self.sizes), self.shapes)
-        return ops.depend(zero, each(aclnn.assign, self.states, new)) if new else zero
+            new = mapped(ops.reshape, parts_of(total.reshape(1, -1), self.sizes), self.shapes)
+        return ops.depend(zero, mapped(aclnn.assign, self.states, new)) if new else zero
 
 
 def _window_of(entry: Entry, number: int, state: Tensor) -> tuple[int, tuple[int, int]]:
@@ -185,7 +189,7 @@ def _grouped(keys: Sequence[Any]) -> tuple[list[list[int]], tuple[tuple[int, ...
 
 
 def _at(nested: tuple[Tensors, ...], places: Any) -> Tensors:
-    return each(item, pick(nested, places[0]), places[1])
+    return mapped(item, pick(nested, places[0]), places[1])
 
 
 def _stacked(tensors: Tensors, positions: tuple[int, ...]) -> Tensor:
@@ -197,15 +201,15 @@ def _unstacked(block: Tensor, count: int) -> Tensors:
 
 
 def _split(split: Any, key: Any, block: Tensor, batches: Any) -> Tensors:
-    return each(ops.reshape, tuple(split(key, block)), batches)
+    return mapped(ops.reshape, tuple(split(key, block)), batches)
 
 
 def _merge(merge: Any, key: Any, batches: Tensors, shapes: Any) -> Tensor:
-    return merge(key, list(each(ops.reshape, batches, shapes)))
+    return merge(key, list(mapped(ops.reshape, batches, shapes)))
 
 
 def _split_state(block: Tensor, shapes: Any) -> Tensors:
-    return each(ops.reshape, parts_of(block, _widths(shapes, block.shape[0])), shapes)
+    return mapped(ops.reshape, parts_of(block, _widths(shapes, block.shape[0])), shapes)
 
 
 @ops.constexpr(reuse_result=False)
@@ -214,7 +218,7 @@ def _widths(shapes: Any, lead: int) -> tuple[int, ...]:
 
 
 def _merge_state(parts: Tensors, shape: tuple[int, int]) -> Tensor:
-    parts = each(ops.partial(_with_lead, shape[0]), parts)
+    parts = mapped(ops.partial(_with_lead, shape[0]), parts)
     return parts[0] if len(parts) == 1 else ops.concat(parts, 1)
 
 
@@ -238,12 +242,12 @@ def _transform(
 def _like(joined: Tensor, batches: Tensors) -> Tensors:
     if len(batches) == 1:
         return (joined,)
-    parts = parts_of(joined.reshape(1, -1), each(ops.size, batches))
-    return each(ops.reshape, parts, each(ops.shape, batches))
+    parts = parts_of(joined.reshape(1, -1), mapped(ops.size, batches))
+    return mapped(ops.reshape, parts, mapped(ops.shape, batches))
 
 
 def _scaled(batches: Tensors, scales: tuple[float, ...]) -> Tensors:
-    return each(_times, batches, scales)
+    return mapped(_times, batches, scales)
 
 
 def _times(x: Tensor, scale: float) -> Tensor:

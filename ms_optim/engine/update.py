@@ -8,13 +8,14 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from .. import aclnn, checks
+from .. import checks
+from .._mindspore import aclnn
 from ..native.plan import has_kernel
 from ..offload.host import prevent_inlining, release_copies
 from ..offload.moments import InFile
 from ..parallel.local import Anchor
 from ..parallel.owners import in_turns
-from ..tuples import each, pick
+from ..tuples import mapped, pick
 from .graph import Bucket, is_fused, scaled
 from .hyperparameters.table import Table, variable
 from .matrices import plan_matrices
@@ -87,7 +88,7 @@ class Update(nn.Cell):
             count = ops.minimum(self.global_step, _LAST_STEP - 1) + 1
         else:
             results = self.native(
-                grads if factor is None else each(ops.partial(scaled, factor), grads), values
+                grads if factor is None else mapped(ops.partial(scaled, factor), grads), values
             )
             if self.is_one_kernel:
                 return results[-1].astype(ms.float32).reshape(())
@@ -95,13 +96,13 @@ class Update(nn.Cell):
         step = self.anchor((count - self.first_step).astype(ms.float32).reshape(()))
         zero = (step < 0).astype(ms.float32)  # which the compiler cannot take for a constant
         if self.momenta:
-            each(aclnn.assign, self.momenta, pick(values, self.momentum_places))
+            mapped(aclnn.assign, self.momenta, pick(values, self.momentum_places))
         values = values + self.no_decay
         for bucket in self.buckets:
             done = bucket.update(pick(grads, bucket.indices), values, step, factor, zero)
             zero = self.after_bucket(ops.depend(zero, done))
         for stage, sources in zip(self.rounds, self.sources):
-            done = stage(each(ops.partial(pick, grads), sources), values, step, factor, zero)
+            done = stage(mapped(ops.partial(pick, grads), sources), values, step, factor, zero)
             zero = self.after_bucket(done)
         zero = ops.depend(zero, aclnn.assign(self.global_step, ops.depend(count, zero)))
         return prevent_inlining(zero) if self.uses_host else zero

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from mindspore import ParameterTuple, Tensor, nn, ops
 
-from .. import aclnn
+from .._mindspore import aclnn
 from ..parallel import ShardLayout, groups, shapes_are_global
 from ..parallel.collectives import AllGather
 from ..parallel.local import Anchor, LocalView
-from ..tuples import each, pick
+from ..tuples import mapped, pick
 from .attention import Rows
 
 
@@ -84,14 +84,14 @@ class HeadScales(nn.Cell):
     def construct(self, threshold: Tensor, names: tuple[str, ...], weights: Any) -> Any:
         table, chosen = self.table(threshold, weights[0].value()), _indices(self.names, names)
         own = pick(self.lookups, chosen), pick(self.views, chosen)
-        return each(ops.partial(_scaled_whole, table), weights, *own)
+        return mapped(ops.partial(_scaled_whole, table), weights, *own)
 
     def table(self, threshold: Tensor, after: Any) -> Tensor:
         largest = self.anchor(ops.concat(self.running))
         if self.gather is not None:
             by_rank = self.gather(largest, after).reshape(-1, self.parts * largest.shape[0])
             largest = ops.amax(by_rank, 0)
-        each(ops.partial(_reset, largest), self.own, self.running, self.latest)
+        mapped(ops.partial(_reset, largest), self.own, self.running, self.latest)
         return ops.concat(factors(largest, threshold))
 
 

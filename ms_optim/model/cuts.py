@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from ..tensors import parts_of
-from ..tuples import each
+from ..tuples import mapped
 
 Shape = tuple[int, ...]
 Recipe = tuple[Any, ...]
@@ -114,7 +114,7 @@ def split(recipe: Recipe, x: Tensor) -> Any:
         x = ops.transpose(ops.reshape(x, stored), (0, 2, 1))
     if len(widths) == 1:
         return (ops.reshape(x, shapes[0]),)
-    return each(ops.reshape, parts_of(ops.reshape(x, (periods, -1)), widths), shapes)
+    return mapped(ops.reshape, parts_of(ops.reshape(x, (periods, -1)), widths), shapes)
 
 
 def merge(recipe: Recipe, pieces: Any) -> Tensor:
@@ -122,7 +122,7 @@ def merge(recipe: Recipe, pieces: Any) -> Tensor:
     periods, widths, stored, _, shape = recipe
     x = pieces[0]
     if len(widths) > 1:
-        x = ops.concat(each(ops.partial(_as_rows, periods), tuple(pieces)), 1)
+        x = ops.concat(mapped(ops.partial(_as_rows, periods), tuple(pieces)), 1)
     if stored:
         x = ops.transpose(ops.reshape(x, (stored[0], stored[2], stored[1])), (0, 2, 1))
     return ops.reshape(x, shape)

@@ -11,7 +11,7 @@ from mindspore import Parameter, Tensor, nn, ops
 from .. import checks
 from ..parallel import Shard, ShardLayout, group_name, groups, plan_layouts
 from ..parallel.agreement import Facts, agree
-from ..tuples import each, pick
+from ..tuples import mapped, pick
 from . import cuts
 from .attention import Attention, LatentAttention, Rows
 from .clip import HeadScales, Layer
@@ -145,7 +145,7 @@ class ModelLayout(nn.Cell):
             return []
         indices = _clipped(layers)
         scaled = self.scales(threshold, pick(names, indices), pick(params, indices))
-        return list(each(_pair, indices, scaled))
+        return list(mapped(_pair, indices, scaled))
 
     def _by_name(self, label: str, rules: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
         if not isinstance(rules, Mapping):

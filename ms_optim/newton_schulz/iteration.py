@@ -7,7 +7,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from .. import aclnn
+from .._mindspore import aclnn
 from ..tensors import cast, widen
 from .coefficients import Triple, with_restarts
 

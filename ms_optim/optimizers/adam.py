@@ -7,7 +7,8 @@ import numpy as np
 from mindspore import Tensor, ops
 from typing_extensions import Unpack
 
-from .. import aclnn, checks
+from .. import checks
+from .._mindspore import aclnn
 from ..engine import arguments
 from ..engine.optimizer import Optimizer, Options
 from ..engine.rule import Rule, Slot, Tensors

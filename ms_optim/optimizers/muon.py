@@ -9,7 +9,8 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 from typing_extensions import Unpack
 
-from .. import aclnn, checks
+from .. import checks
+from .._mindspore import aclnn
 from ..engine import arguments
 from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
 from ..engine.optimizer import MatrixOptions, Optimizer

@@ -6,14 +6,15 @@ from mindspore import Tensor, mint, ops
 from mindspore.ops.operations.linalg_ops import Eigh
 from typing_extensions import Unpack
 
-from .. import aclnn, checks
+from .. import checks
+from .._mindspore import aclnn
 from ..engine import arguments
 from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
 from ..engine.optimizer import MatrixOptions, Optimizer
 from ..engine.rule import MatrixRule, Slot, Tensors
 from ..model.protocol import MuonModel
 from ..newton_schulz.iteration import divide
-from ..tuples import each
+from ..tuples import mapped
 from .adam import AdamWRule, MomentRule
 
 _PRODUCT = ops.BatchMatMul()
@@ -130,7 +131,7 @@ def _eigenvectors(factor: Tensor) -> Tensor:
     if aclnn.on_ascend():  # which has no Eigh
         return ops.Svd()(factor)[1]
     # Eigh takes no batch, but on a CPU it is many times as fast as Svd.
-    return ops.flip(aclnn.stack(each(_rising_eigenvectors, ops.unstack(factor))), (2,))
+    return ops.flip(aclnn.stack(mapped(_rising_eigenvectors, ops.unstack(factor))), (2,))
 
 
 def _rising_eigenvectors(matrix: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 
 from ..tensors import parts_of
-from ..tuples import each, pick
+from ..tuples import mapped, pick
 from .collectives import AllToAll, Broadcast, zeros
 from .groups import rank
 from .layout import ShardLayout
@@ -64,25 +64,25 @@ class Exchange:
 
     def gather(self, shards: Tensors, zero: Tensor) -> tuple[Tensors, Tensor]:
         """From this rank's shard of every position, the wholes of the positions in `owned`."""
-        parts = each(_flat, shards)
+        parts = mapped(_flat, shards)
         if self.paddings:
-            parts = parts + each(ops.partial(zeros, zero, shards[0].dtype), self.paddings)
+            parts = parts + mapped(ops.partial(zeros, zero, shards[0].dtype), self.paddings)
         message = ops.concat(pick(parts, self.order)).reshape(self.members, self.width)
         rows = self.all_to_all(message, zero)
         wholes = ()
         if self.owned:
-            wholes = each(_assemble, parts_of(rows, self.own_sizes), self.assemblies)
+            wholes = mapped(_assemble, parts_of(rows, self.own_sizes), self.assemblies)
         return wholes, ops.depend(zero, rows)
 
     def scatter(self, results: Tensors, zero: Tensor) -> tuple[Tensors, Tensor]:
         """From the results for the positions in `owned`, this rank's shard of every result."""
-        columns = each(_disassemble, results, self.assemblies) if self.owned else ()
+        columns = mapped(_disassemble, results, self.assemblies) if self.owned else ()
         if self.spare:
             padding = zeros(ops.depend(zero, results), self.dtype, self.members * self.spare)
             columns = columns + (padding.reshape(self.members, self.spare),)
         rows = self.all_to_all(_joined(columns, 1), zero)
         parts = pick(parts_of(rows.reshape(1, -1), self.lengths), self.places)
-        return each(ops.reshape, parts, self.shapes), ops.depend(zero, rows)
+        return mapped(ops.reshape, parts, self.shapes), ops.depend(zero, rows)
 
 
 @ms.jit_class
@@ -99,12 +99,12 @@ class Share:
     def __call__(self, tensors: Tensors, zero: Tensor) -> tuple[Tensors, Tensor]:
         """Only the root's `tensors` are read."""
         if self.sends:
-            vector = _joined(each(_flat, tensors), 0)
+            vector = _joined(mapped(_flat, tensors), 0)
         else:
             vector = zeros(zero, self.dtype, self.total)
         vector = self.broadcast(vector, zero)
         parts = parts_of(vector.reshape(1, -1), self.sizes)
-        return each(ops.reshape, parts, self.shapes), ops.depend(zero, vector)
+        return mapped(ops.reshape, parts, self.shapes), ops.depend(zero, vector)
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Tensor, ops
 
-from ..tuples import each
+from ..tuples import mapped
 from .groups import shapes_are_global
 from .layout import ShardLayout
 
@@ -61,7 +61,7 @@ def _rebuilt(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     The compiler does not record which items of a Morph's tuple are used. If a function gets one,
     and later an ordinary tuple of equal shapes, it drops that one's items as unused.
     """
-    return each(ops.partial(_second, None), tensors)
+    return mapped(ops.partial(_second, None), tensors)
 
 
 def _declared(function: Any, shapes: tuple[Shape, ...]) -> ops.Morph:
@@ -73,7 +73,7 @@ def _declared(function: Any, shapes: tuple[Shape, ...]) -> ops.Morph:
 
 def _checked(names: tuple[str, ...], shapes: tuple[Shape, ...]) -> Any:
     def checked(anchor: Tensor, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tensors if _fit(names, shapes, each(ops.shape, tensors)) else ()
+        return tensors if _fit(names, shapes, mapped(ops.shape, tensors)) else ()
 
     return checked
 

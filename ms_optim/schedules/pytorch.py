@@ -7,7 +7,8 @@ import mindspore as ms
 from mindspore import Tensor, nn, ops
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
-from .. import aclnn, checks
+from .. import checks
+from .._mindspore import aclnn
 from . import arguments
 
 

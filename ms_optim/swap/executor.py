@@ -18,7 +18,7 @@ from .._mindspore.attributes import setting
 from .._mindspore.in_place import out_of_place
 from .._mindspore.scopes import RECOMPUTE, in_scope, recomputed_scope
 from ..training.gradients import Gradients, Objective
-from ..tuples import each
+from ..tuples import mapped
 from .policy import KEEP, SWAP
 from .stores import Store
 
@@ -61,7 +61,7 @@ class Executor(nn.Cell):
     def construct(self, scale: Tensor, *inputs: Any) -> tuple[Tensor, Any, tuple[Tensor, ...]]:
         loss, outputs, grads = self.plain(scale, *inputs)
         if self.restores:  # recomputing has moved the running statistics a second time
-            each(ops.partial(_copy, grads), self.live, self.shadows)
+            mapped(ops.partial(_copy, grads), self.live, self.shadows)
         return loss, outputs, grads
 
     @contextmanager
@@ -123,7 +123,7 @@ class _Detour(nn.Cell):
         first = x if self.write is None else self.write(x, None)
         output = self.again(first, x.shape, x.dtype, *rest, **named)
         if self.has_statistics:
-            output = ops.depend(output, each(ops.partial(_copy, output), self.shadows, self.live))
+            output = ops.depend(output, mapped(ops.partial(_copy, output), self.shadows, self.live))
         return output
 
 

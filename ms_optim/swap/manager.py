@@ -13,7 +13,7 @@ import mindspore as ms
 from mindspore import Tensor, nn
 
 from .. import native
-from ..aclnn import on_ascend
+from .._mindspore.aclnn import on_ascend
 from ..memory import peak_resident
 from ..native.kernel import choose_backend
 from ..offload.scratch import ScratchFile

@@ -4,7 +4,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from .. import aclnn
+from .._mindspore import aclnn
 from ..model.routing import is_statistic
 from ..tensors import overwrite, widen
 from .precision import NORMS

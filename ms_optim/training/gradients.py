@@ -5,7 +5,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import ParameterTuple, Tensor, nn, ops
 
-from .. import aclnn
+from .._mindspore import aclnn
 
 _SHIFT = "[:, 1:]"  # after an input's name: a causal model predicts no first token
 

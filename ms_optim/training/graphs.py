@@ -11,7 +11,7 @@ from typing import Any
 from mindspore import ParameterTuple, Tensor, nn, ops
 
 from .._mindspore.graphs import Graph
-from ..tuples import each
+from ..tuples import mapped
 from .accumulation import Accumulator, Buffers, mean
 from .gradients import Objective, call, pack
 from .loss_scale import Scaler
@@ -42,7 +42,7 @@ class MicroBatch(nn.Cell):
     def construct(self, names: Names, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         loss, outputs, grads = self.gradients(self.scaler.scale, names, *inputs)
         # Where the inputs' shapes vary, MindSpore cannot always tell that a gradient's does not.
-        return loss, outputs, each(_shaped, grads, self.shapes)
+        return loss, outputs, mapped(_shaped, grads, self.shapes)
 
 
 class Alone(Graph):

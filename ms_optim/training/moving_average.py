@@ -8,7 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
-from .. import aclnn
+from .._mindspore import aclnn
 from ..tensors import overwrite, widen
 
 

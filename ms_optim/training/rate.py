@@ -5,7 +5,7 @@ from typing import Any
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn
 
-from .. import aclnn
+from .._mindspore import aclnn
 from ..engine.adapter import Adapter
 from ..engine.hyperparameters.table import Source
 

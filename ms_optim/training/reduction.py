@@ -8,12 +8,12 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from .. import aclnn
+from .._mindspore import aclnn
 from ..native.kernel import Kernel
 from ..parallel import ShardLayout, group_name
 from ..parallel.owners import in_buckets
 from ..tensors import parts_of, widen
-from ..tuples import each, pick
+from ..tuples import mapped, pick
 
 # Times this, the largest float32 has a square of 8e28.
 _SHRINK = 2.0**-80
@@ -63,7 +63,7 @@ class GlobalNorm(nn.Cell):
 
     def sums_of_squares(self, grads: tuple[Tensor, ...]) -> Tensor:
         if aclnn.on_ascend():  # one kernel for each, and no temporary
-            return ops.square(aclnn.stack(each(aclnn.two_norm, grads)))
+            return ops.square(aclnn.stack(mapped(aclnn.two_norm, grads)))
         return self.in_turn(_sum_of_squares, grads)
 
     def in_turn(self, function: Any, grads: tuple[Tensor, ...]) -> Tensor:
@@ -72,8 +72,8 @@ class GlobalNorm(nn.Cell):
         for start, stop in self.runs:
             own = grads[start:stop]
             if parts:
-                own = each(ops.partial(_after, parts[-1]), own)
-            parts = parts + (aclnn.stack(each(function, own)),)
+                own = mapped(ops.partial(_after, parts[-1]), own)
+            parts = parts + (aclnn.stack(mapped(function, own)),)
         return parts[0] if len(parts) == 1 else ops.concat(parts)
 
 
@@ -122,8 +122,8 @@ class Average(nn.Cell):
             own = pick(grads, indices)
             # Collectives must start in one order on every rank, and temporaries must not pile up.
             if latest:
-                own = each(ops.partial(_after, latest), own)
-            latest = each(widen, own) if count == 1 else _mean(total, count, own)
+                own = mapped(ops.partial(_after, latest), own)
+            latest = mapped(widen, own) if count == 1 else _mean(total, count, own)
             means = means + latest
         return pick(means, self.places)
 
@@ -131,8 +131,8 @@ class Average(nn.Cell):
 def _mean(total: ops.AllReduce, count: int, grads: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     if len(grads) == 1:
         return (total(widen(grads[0])) / count,)
-    mean = total(ops.concat(each(_as_row, grads), 1)) / count
-    return each(_shaped_as, grads, parts_of(mean, each(ops.size, grads)))
+    mean = total(ops.concat(mapped(_as_row, grads), 1)) / count
+    return mapped(_shaped_as, grads, parts_of(mean, mapped(ops.size, grads)))
 
 
 def _as_row(grad: Tensor) -> Tensor:

@@ -6,13 +6,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
-from .. import aclnn
+from .._mindspore import aclnn
 from .._mindspore.graphs import in_pynative
 from ..engine.adapter import Adapter
 from ..offload.moments import InFile
 from ..parallel import ShardLayout
 from ..tensors import cast, widen
-from ..tuples import each
+from ..tuples import mapped
 from .accumulation import Buffers
 from .loss_scale import Scaler
 from .rate import Rate
@@ -81,7 +81,7 @@ class Update(nn.Cell):
         elif not self.hands_over:
             grads = ops.HyperMap()(widen, grads)
         if self.frozen:
-            grads = each(_zero_if, self.frozen, grads)
+            grads = mapped(_zero_if, self.frozen, grads)
         count: Any = weight if self.micro_batches is None else self.micro_batches
         aclnn.assign(self.mean_loss, loss / count if self.unscales else loss)
         norm, norms = self.two_norm(grads)
@@ -118,7 +118,7 @@ class Update(nn.Cell):
             return self.optimizer.scaled_step(grads, factor)
         if factor is not None:
             grads = ops.HyperMap()(ops.partial(ops.mul, factor), grads)
-        return self.optimizer(each(cast, self.types, grads) if self.narrows else grads)
+        return self.optimizer(mapped(cast, self.types, grads) if self.narrows else grads)
 
 
 def _is_graph_code(optimizer: Adapter, rate: Rate) -> bool:

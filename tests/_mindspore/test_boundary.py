@@ -13,7 +13,8 @@ from mindspore import Parameter, Tensor, nn
 import ms_optim
 
 PACKAGE = Path(ms_optim.__file__).parent
-INTERNAL = re.compile(r"mindspore\b.*[.:](_(?!_)|(graph|common)\.api\b)")
+INTERNAL = re.compile(r"mindspore\b.*[.:](_(?!_)|(graph|common)\.api\b|auto_generate|\w+_pb2)")
+UNDOCUMENTED = ("auto_generate", "compile_cache")  # attributes without an underscore
 BY_NAME = ("getattr", "hasattr", "setattr", "attrgetter")
 
 
@@ -54,6 +55,8 @@ def private_uses(source, module):
         if isinstance(node, ast.Import | ast.ImportFrom):
             start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             yield from filter(INTERNAL.match, (start + alias.name for alias in node.names))
+        elif isinstance(node, ast.Attribute) and node.attr in UNDOCUMENTED:
+            yield node.attr
         elif isinstance(node, ast.Attribute) and is_private(node.attr):
             if node.attr not in own and not on_self(node) and not of_mindformers(node, module):
                 yield node.attr
@@ -97,6 +100,8 @@ def test_no_other_module_uses_a_private_name():
         "from mindspore.graph.api import jit",
         "from mindspore.nn.optim.optimizer import _IteratorLearningRate",
         "import mindspore.graph._parse",
+        "from mindspore.train.mind_ir_pb2 import ModelProto",
+        "ops.auto_generate.AdamW()",
         "with ms._no_grad(): pass",
         "getattr(cell, '_buffers')",
         "class A(nn.Optimizer):\n def f(self): return self._parameters",

@@ -9,7 +9,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
-from ... import aclnn
+from ..._mindspore import aclnn
 from ..._mindspore.graphs import compile_anew
 from ...tensors import overwrite
 

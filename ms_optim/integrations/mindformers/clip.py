@@ -7,12 +7,12 @@ import mindspore as ms
 import numpy as np
 from mindspore import ParameterTuple, Tensor, ops
 
-from ... import aclnn
+from ..._mindspore import aclnn
 from ...model.attention import UNCHANGED
 from ...model.clip import factors, lookup, places, scaled
 from ...parallel import ShardLayout, groups
 from ...parallel.local import Anchor, LocalView
-from ...tuples import each
+from ...tuples import mapped
 from .layers import Heads
 
 
@@ -58,11 +58,11 @@ class Clip:
             largest = self.reduce(largest)
             # MindFormers' monitors read the maxima over all replicas.
             by_layer = aclnn.split(largest, 0, len(self.logits))
-            largest = ops.depend(largest, each(aclnn.assign, self.logits, by_layer))
+            largest = ops.depend(largest, mapped(aclnn.assign, self.logits, by_layer))
         table = self.table(self.logits_view.local(largest, (largest,))[0], threshold)
         shards = self.weights_view.local(table, weights)
         return self.weights_view.whole(
-            table, each(ops.partial(scaled, table), shards, self.lookups)
+            table, mapped(ops.partial(scaled, table), shards, self.lookups)
         )
 
     def table(self, largest: Tensor, threshold: Tensor) -> Tensor:

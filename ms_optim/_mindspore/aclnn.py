@@ -9,6 +9,8 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, mint, ops
 from mindspore.ops import auto_generate as generated
 
+fused_adamw = generated.AdamW()
+
 
 @ops.constexpr(reuse_result=False)
 def on_ascend() -> bool:
