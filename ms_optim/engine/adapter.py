@@ -28,12 +28,11 @@ class Adapter:
         declared_layouts: By name, the layouts that its model declares, also of other parameters.
         masters: Each weight's float32 copy, or the weight itself.
         native: Whether native kernels may be used beside it.
-        uses_host: Whether some of its state is offloaded from an Ascend.
         kind: Its name in a checkpoint.
         statistics: The indices of the `weights` that only record something, and get no update.
     """
 
-    is_stock = uses_host = False
+    is_stock = False
 
     def __init__(self, optimizer: Any) -> None:
         self.cell = optimizer
@@ -59,7 +58,6 @@ class Adapter:
         self.declared_layouts: Mapping[str, ShardLayout] = getattr(model, "layouts", {})
         self.masters: Sequence[Parameter] = optimizer.masters
         self.native: bool = optimizer.backend == "native"
-        self.uses_host = optimizer.update.uses_host
         ours = (k for k in type(optimizer).__mro__ if k.__module__.startswith(_PUBLIC_MODULES))
         self.kind: str = next(ours).__name__
 

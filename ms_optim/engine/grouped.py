@@ -81,15 +81,20 @@ class GroupedOptimizer(StockOptimizer):
     # how many updates schedules trail.
     first_step = schedule_lag = 0
     _guarded: Collection[str] = ()
+    _weight_names: Collection[str] = ()
 
     def _set_groups(
         self, params: Any, learning_rate: Any, weight_decay: Any, rule_keys: Collection[str]
     ) -> Sequence[arguments.Group]:
         """Be built as a stock optimizer is. Returns each parameter's group."""
-        self.__dict__["_guarded"] = ()
+        self.__dict__.update(_guarded=(), _weight_names=())
         stock, self.__dict__["_given"] = arguments.parameters(params, rule_keys)
         learning_rate = arguments.rate("learning_rate", learning_rate, "learning_rate")
+        # A Cell registers each weight under its name, which may be that of an attribute too.
+        names = {param.name for group in self._given for param in group.params}
+        hidden = {name: vars(self).pop(name) for name in names & vars(self).keys()}
         super().__init__(learning_rate, stock, arguments.decay("weight_decay", weight_decay))
+        self.__dict__.update(hidden, _weight_names=names)
         self._default_rate = learning_rate if isinstance(learning_rate, float) else None
         if self.first_step:
             self.global_step.set_data(Tensor([self.first_step], ms.int32))
@@ -141,7 +146,10 @@ class GroupedOptimizer(StockOptimizer):
             writes = isinstance(getattr(self, name, None), Parameter) and type(value) is Tensor
             if not (writes or any(each is self for each in built)):
                 self._set_in_all_groups(name, value)
-        super().__setattr__(name, value)
+        if name in self._weight_names and not isinstance(value, Tensor):
+            vars(self)[name] = value  # a Cell would put it in the weight's place
+        else:
+            super().__setattr__(name, value)
 
     def _set_in_all_groups(self, name: str, value: Any) -> None:
         said = f"setting optimizer.{name} would change nothing; use optimizer."

@@ -20,7 +20,7 @@ from ..tensors import cast
 from ..tuples import mapped, pick
 from .graph import Bucket
 from .plan import Entry
-from .rule import Tensors
+from .rule import Tensors, slots_of
 from .state import State, is_mirrored
 from .transform import MatrixState, Transform, outer_scale
 
@@ -59,6 +59,7 @@ class Part:
         self.entries, self.layouts = entries, list(map(_layout, entries))
         self.bucket = Bucket(entries, state)
         self.view = LocalView([entry.name for entry in entries], self.layouts)
+        self.has_state = any(slots_of(entry.rule, "entry") for entry in entries)
         self.scales = tuple(map(outer_scale, entries))
         # The types in which directions go out and updates come back.
         self.sent = entries[0].rule.transform_dtype
@@ -87,7 +88,7 @@ class Part:
     def finish(
         self, updates: Tensors, grads: Tensors, values: Tensors, step: Any, factor: Any, zero: Any
     ) -> Any:
-        if not self.is_own:
+        if self.has_state and not self.is_own:
             self.directions(grads, step, factor, zero)  # for the state alone
         if self.share is not None:
             updates, zero = self.share(updates, zero)

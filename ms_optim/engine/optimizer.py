@@ -221,7 +221,7 @@ class Optimizer(GroupedOptimizer):
         placeholders = [param for slot in self._state.by_slot.values() for param in slot]
         kept = [*placeholders, *(slot.parameter for slot in self._state.slots)]
         self.state_parameters = ParameterTuple({id(param): param for param in kept}.values())
-        self.zero = Tensor(0.0, ms.float32)
+        self.__dict__["zero"] = Tensor(0.0, ms.float32)
         self.clip: Any = None
         self._set_table(groups, shares, copies)
         self._planned()

@@ -11,6 +11,7 @@ import mindspore as ms
 from mindspore import Tensor, nn
 
 from .. import checks
+from .._mindspore.aclnn import on_ascend
 from .._mindspore.dicts import differentiable_dicts
 from .._mindspore.draws import warn_of_eager_draws
 from .._mindspore.graphs import in_pynative
@@ -374,8 +375,8 @@ class TrainStep:
             batch = self._begin(args, named)
             # Without a compile, only a stop between the halves lets ranks hear of a bad batch.
             eager = in_pynative() and (world_size() > 1 or self._update.compiles)
-            # Before the update's branch, one graph on an Ascend holds on to temporaries.
-            lean = self.swap_manager or self._adapter.uses_host
+            # Before the update's branch, one graph on an Ascend holds on to every product.
+            lean = self.swap_manager or on_ascend()
             if self._accumulator.active or self._frozen.indices or eager or lean:
                 # Apart, the network is compiled once rather than with and without the update.
                 outputs = self._first_half(batch)

@@ -395,3 +395,13 @@ def test_a_subclass_keeps_its_own_run_and_its_own_attributes():
     optimizer = Doubling(parameters({"w": (2,)}))
     optimizer((ops.ones(2),))
     np.testing.assert_allclose(array(optimizer.exp_avg[0]), 0.2, rtol=1e-6)
+
+
+def test_a_weight_may_have_the_name_of_an_attribute_of_the_optimizer():
+    names = "zero", "table", "update", "clip", "masters", "entries", "rule", "rates"
+    params = parameters(dict.fromkeys(names, (2,)))
+    before = list(map(array, params))
+    optimizer = AdamW(params, 0.1, backend="graph")
+    optimizer((ops.ones(2),) * len(names))
+    np.testing.assert_allclose(np.subtract(before, list(map(array, params))), 0.1, rtol=1e-5)
+    assert set(names) <= set(optimizer.parameters_dict())
