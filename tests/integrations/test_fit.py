@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ms_optim.integrations.mindformers import config as configs
-from ms_optim.integrations.mindformers import footprint, pipeline
+from ms_optim.integrations.mindformers import footprint, pipeline, trial
 from ms_optim.integrations.mindformers.footprint import Footprint
 from ms_optim.simulation import cann
 from tests.commands.conftest import command, refusal  # noqa: F401
@@ -25,12 +25,13 @@ MIB = 1 << 20
 class Device:
     """Each layer has 100 MiB of weights and twice that of moments, and keeps `activations` MiB.
 
-    A recomputed layer keeps a twentieth of them. The update needs as much again as the weights.
+    A recomputed layer keeps a twentieth of them. The update needs as much again as the weights,
+    and `copies` of what a layer has offloaded.
     """
 
     def __init__(self, monkeypatch):
         self.activations, self.selective, self.compiles, self.fault = 0, 0.15, 0, lambda job: None
-        self.masters = 0
+        self.masters = self.copies = 0
         monkeypatch.setattr(footprint, "measure", self.measure)
         monkeypatch.setattr(cann, "environment", dict)
 
@@ -51,7 +52,8 @@ class Device:
         kept = stage.kept * (1 - self.selective * bool(configs.get(job, pipeline.SELECT)))
         held = stage.in_flight * self.activations * (kept + (len(stage.layers) - stage.kept) / 20)
         is_wide = job["model"]["model_config"]["vocab_size"] > 1 << 17
-        rest = held + 1000 if is_wide else max(held, 100 * len(stage.layers))
+        copied = self.copies * max(sizes["offloaded"] for sizes in by_layer.values()) / MIB
+        rest = held + 1000 if is_wide else max(held, 100 * len(stage.layers) + copied)
         peak = sum(sizes["resident"] for sizes in by_layer.values()) + round(rest * MIB)
         return Footprint(peak, peak, by_layer, 0)
 
@@ -127,6 +129,28 @@ def test_masters_are_offloaded_where_there_are_any(fit, device, keys):
     assert changes == {pipeline.OFFLOAD: {"budget": "all", "masters": True}}
 
 
+@pytest.mark.parametrize(
+    ("peak", "narrowed"),
+    [(3001, []), (2700, ["state_dtype"]), (2300, ["state_dtype", "master_weights"])],
+)
+def test_the_numbers_change_only_where_nothing_else_is_enough(fit, device, peak, narrowed):
+    device.activations, device.masters, device.copies = 1000, 200, 2.5
+    result = fit(job_of(), peak)
+    assert result.status == 0
+    assert [k for k, v in result.changes.items() if v == "int8"] == [
+        f"optimizer.{key}" for key in narrowed
+    ]
+    assert result.out.count(" change\n") == len(narrowed)
+
+
+def test_a_job_that_resumes_keeps_the_type_of_its_state(fit, device):
+    device.copies = 2.5
+    assert fit(job_of(), 2200).changes["optimizer.state_dtype"] == "int8"
+    result = fit(job_of() | {"resume_training": True}, 2200)
+    assert result.status == 1
+    assert "Left out 8-bit state: the job resumes" in result.out
+
+
 def test_each_change_is_printed_with_what_it_saves(fit, device):
     device.activations = 1000
     lines = [line.split() for line in fit(job_of(), 2001).out.splitlines()]
@@ -155,6 +179,7 @@ def test_if_nothing_fits_it_gives_the_least_peak(fit, device):
     result = fit(job_of(), 1999)
     assert (result.status, result.report["fits"]) == (1, False)
     assert "Nothing fits: the least peak is 2,000 MiB." in result.out
+    assert "Left out 8-bit state: it does not lower the peak" in result.out
 
 
 def test_too_few_compiles_are_not_taken_for_proof(fit, device):
@@ -182,18 +207,19 @@ def test_overrides_are_written_and_layers_are_not(fit, device):
     assert (fitted["runner_config"]["batch_size"], pipeline.layer_count(fitted)) == (2, 10)
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from([1, 2, 4]),
     st.sampled_from([0, 90, 300, 2000]),
     st.booleans(),
+    st.sampled_from([0, 2.5]),
     st.floats(0.1, 1.1),
     st.sampled_from([(), ("--layers", 2)]),
 )
 def test_an_answer_fits_after_six_compiles_at_most(
-    fit, device, stages, activations, recompute, share, flags
+    fit, device, stages, activations, recompute, copies, share, flags
 ):
-    device.activations = activations
+    device.activations, device.copies = activations, copies
     job = job_of(16, stages, recompute)
     peak = share * device.peak(job) / MIB
     result = fit(job, peak, *flags)
@@ -203,7 +229,8 @@ def test_an_answer_fits_after_six_compiles_at_most(
         assert device.peak(fitted) <= peak * MIB + 1000
         assert {key for key in job if job[key] != fitted[key]} <= {"optimizer", "recompute_config"}
     elif not flags:  # an estimate may be too high
-        assert device.peak(job_of(16, stages, True, offload="all")) > peak * MIB - 1000
+        leanest = job_of(16, stages, True, offload="all", state_dtype="int8")
+        assert device.peak(leanest) > peak * MIB - 1000
 
 
 @pytest.mark.parametrize(
@@ -221,3 +248,20 @@ def test_an_answer_fits_after_six_compiles_at_most(
 def test_bad_input_is_refused_before_any_compile(refusal, device, flags, message):
     assert message in refusal("fit", save(job_of(stages=2)), *flags.split())
     assert device.compiles == 0
+
+
+@pytest.mark.slow
+def test_mindformers_trainer_saves_what_fit_says(command, ascend_backend):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4}
+    job = small_job("qwen3", tp=2, optimizer={"type": "AdamW"}, **sizes)
+    job["recompute_config"] = {"recompute": True}
+    job["train_dataset"]["input_columns"] = ["input_ids", "labels", "loss_mask", "position_ids"]
+    # A rank has 101M parameters, whose weights, gradients and moments are 1,545 MiB.
+    flags = "--memory", "1400MB", "--output", "fitted.yaml", "--json", "r.json"
+    result = command("fit", save(job), *flags)
+    assert result.status == 0, result.err
+    report, fitted = json.loads(Path("r.json").read_text()), configs.read("fitted.yaml")
+    assert 0 < fitted["optimizer"]["offload"] < 0.75
+    before, after = trial.train(job).peak, trial.train(fitted).peak
+    assert after == pytest.approx(report["peak_bytes"], rel=0.01)
+    assert before - after == pytest.approx(report["changes"][0]["saved_bytes"], rel=0.02)

@@ -20,7 +20,7 @@ class Footprint:
         by_layer: By a layer's number, or None for what lies outside the layers: the bytes of its
             "weights", of the optimizer's "state", of all "resident" Parameters, which include the
             sums of micro-batches' gradients, and of one float32 copy of its "gradients". Also the
-            bytes of its state that are "offloaded", and of its float32 "masters" in either place.
+            bytes of its state that are "offloaded", and of its "masters" in either place.
         groups: How many communication groups our optimizer adds to the model's.
         largest_offloaded: The bytes of the largest tensor in the host's memory.
     """
@@ -49,6 +49,7 @@ def measure(config: Config, rank: int, ours: bool = True) -> Footprint:
 def _measure(config: Config, register_path: str, ours: bool) -> Footprint:
     from mindspore.common.initializer import Zero
 
+    from ...low_bit import plain_name
     from ...parallel import groups
     from . import job
 
@@ -78,6 +79,6 @@ def _measure(config: Config, register_path: str, ours: bool) -> Footprint:
             sizes, largest = {"offloaded": param.nbytes}, max(largest, param.nbytes)
         else:
             continue
-        sizes["masters"] = param.nbytes * (slot == "master")
+        sizes["masters"] = param.nbytes * (plain_name(slot) == "master")
         by_layer[int(found[1]) if (found := _LAYER.search(param.name)) else None].update(sizes)
     return Footprint(memory.peak, memory.reserved, dict(by_layer), len(groups.created), largest)

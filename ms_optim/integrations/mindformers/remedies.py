@@ -15,6 +15,8 @@ Settings = dict[str, Any]  # by dotted path
 Forms = Mapping[int, Settings]
 _SELECT_SHARE = 0.15  # about its share of full recomputation's saving, on a dense Qwen3
 _BUDGETS = 64
+_RESUMES = "the job resumes, and MindFormers' loader would not convert its saved moments"
+STATE, MASTERS = "optimizer.state_dtype", "optimizer.master_weights"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,7 @@ class Remedy:
     Attributes:
         settings: Its full form.
         is_exact: It leaves the numbers alone.
+        obstacle: Why this job must not have it, if so.
         lighter: Given the bytes that the full form saved, and those that are offloaded: its cheaper
             forms, by the bytes that each is expected to give back.
     """
@@ -31,6 +34,7 @@ class Remedy:
     name: str
     settings: Settings
     is_exact: bool = True
+    obstacle: str = ""
     lighter: Callable[[int, int], Forms] = lambda saved, offloaded: {}
 
 
@@ -46,6 +50,11 @@ def remedies(job: Config, given: Footprint) -> list[Remedy]:
         keys = {"masters": True} if masters_stay else {}
         settings = {OFFLOAD: pipeline.with_budget(job, "all", **keys)}
         found.append(Remedy("offload", settings, lighter=partial(_less_offloaded, job, keys)))
+    if get(job, STATE) != "int8":
+        obstacle = _RESUMES if job.get("resume_training") else ""
+        found.append(Remedy("8-bit state", {STATE: "int8"}, is_exact=False, obstacle=obstacle))
+    if given.total("masters") and get(job, MASTERS) != "int8":
+        found.append(Remedy("8-bit masters", {MASTERS: "int8"}, is_exact=False))
     return found
 
 

@@ -52,12 +52,14 @@ class Search:
             )
         self.given = self.found = meter.read({})
         meter.watched = self.given.heaviest
-        self.untried = remedies(self.given.by_rank[meter.watched])
+        known = remedies(self.given.by_rank[meter.watched])
+        self.untried = [remedy for remedy in known if not remedy.obstacle]
         while self.found.is_over and self.untried and self._add(self._next_remedies()):
             pass
         if self.found.fits:
             self._take_back()
         else:
+            self.refused |= {remedy: remedy.obstacle for remedy in known if remedy.obstacle}
             self.found = meter.read(_merged(self.choice), to_the_end=True)
 
     @property
