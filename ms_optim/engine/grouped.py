@@ -92,7 +92,7 @@ class GroupedOptimizer(StockOptimizer):
         learning_rate = arguments.rate("learning_rate", learning_rate, "learning_rate")
         # A Cell registers each weight under its name, which may be that of an attribute too.
         names = {param.name for group in self._given for param in group.params}
-        hidden = {name: vars(self).pop(name) for name in names & vars(self).keys()}
+        hidden = {name: self.__dict__.pop(name) for name in names & vars(self).keys()}
         super().__init__(learning_rate, stock, arguments.decay("weight_decay", weight_decay))
         self.__dict__.update(hidden, _weight_names=names)
         self._default_rate = learning_rate if isinstance(learning_rate, float) else None
@@ -147,7 +147,7 @@ class GroupedOptimizer(StockOptimizer):
             if not (writes or any(each is self for each in built)):
                 self._set_in_all_groups(name, value)
         if name in self._weight_names and not isinstance(value, Tensor):
-            vars(self)[name] = value  # a Cell would put it in the weight's place
+            self.__dict__[name] = value  # a Cell would put it in the weight's place
         else:
             super().__setattr__(name, value)
 

@@ -17,7 +17,7 @@ from .rule import MatrixRule, Rule
 DEFAULT_THRESHOLD = 100
 
 
-class MatrixOptimizer(Optimizer):
+class RoutingOptimizer(Optimizer):
     """Routes each parameter to `rule` or to `fallback`, and lets the model clip afterwards.
 
     A group's `use_muon` decides first, then the model, then the network's layers or else the

@@ -20,7 +20,8 @@ class MomentRule(Rule):
     hyperparameters: tuple[str, ...] = ("betas", "eps")
     slots: tuple[str, ...] = ("adam_m", Slot("adam_v", signed=False))
     beta2_rounding = 1.0  # 1 − β₂ over what float32 makes of it, which is 1.3e-5 off for 0.999
-    cycled_betas = (0.99,)  # the β₂ that DeepSpeed's OneCycle sets when it cycles β₁
+    # The β₂ that DeepSpeed's OneCycle sets when it cycles β₁.
+    cycled_betas: tuple[float, ...] | None = (0.99,)
 
     def __init__(self, betas: Any, eps: float, bias_correction: bool) -> None:
         self.betas = arguments.betas("betas", betas)

@@ -5,15 +5,15 @@ from typing import Any
 from typing_extensions import Unpack
 
 from .. import checks
-from ..engine import arguments, matrix_optimizer
-from ..engine.matrix_optimizer import DEFAULT_THRESHOLD
+from ..engine import arguments
+from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, RoutingOptimizer
 from ..engine.optimizer import MatrixOptions, Optimizer
 from ..engine.rule import MatrixRule
 from ..model.protocol import MuonModel
 from .adam import AdamWRule
 
 
-class MatrixOptimizer(matrix_optimizer.MatrixOptimizer):
+class MatrixOptimizer(RoutingOptimizer):
     """Gives `rule` the parameters that `Muon` would orthogonalise, and AdamW the rest.
 
     The arguments are `Muon`'s and `Optimizer`'s.

@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from .. import checks
 from .._mindspore import aclnn
 from ..engine import arguments
-from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
+from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, RoutingOptimizer
 from ..engine.optimizer import MatrixOptions, Optimizer
 from ..engine.rule import MatrixRule, Slot, Tensors, takes_scale_in_rate
 from ..model.protocol import MuonModel
@@ -151,7 +151,7 @@ class CautiousNorMuonRule(CautiousMuonRule, NorMuonRule):
     stackable = True
 
 
-class Muon(MatrixOptimizer):
+class Muon(RoutingOptimizer):
     """Muon (Keller Jordan et al.) for hidden matrices, and AdamW for the other parameters.
 
         m ← μ·m + g,  and u = g + μ·m with Nesterov, else m

@@ -9,13 +9,14 @@ from typing_extensions import Unpack
 from .. import checks
 from .._mindspore import aclnn
 from ..engine import arguments
-from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, MatrixOptimizer
+from ..engine.matrix_optimizer import DEFAULT_THRESHOLD
 from ..engine.optimizer import MatrixOptions, Optimizer
 from ..engine.rule import MatrixRule, Slot, Tensors
 from ..model.protocol import MuonModel
 from ..newton_schulz.iteration import divide
 from ..tuples import mapped
-from .adam import AdamWRule, MomentRule
+from .adam import MomentRule
+from .matrix import MatrixOptimizer
 
 _PRODUCT = ops.BatchMatMul()
 _BY_TRANSPOSE = ops.BatchMatMul(transpose_b=True)
@@ -191,8 +192,9 @@ class SOAP(MatrixOptimizer):
             SOAPRule(betas, eps, precondition_frequency, max_precond_dim),
             learning_rate,
             weight_decay,
-            fallback=AdamWRule(betas, eps),
-            fallback_lr_scale=checks.number("adamw_lr_scale", adamw_lr_scale),
+            adamw_betas=betas,
+            adamw_eps=eps,
+            adamw_lr_scale=adamw_lr_scale,
             qk_clip_threshold=qk_clip_threshold,
             model=model,
             **options,

@@ -190,7 +190,8 @@ class Rates(Mapping[str, float]):
 
     def as_built(self) -> dict[str, Any]:
         """The same for a run that has changed no more than the constants."""
-        record, unchanged = self.saved(), {"constant": None, "factor": 1.0, "changed": {}}
+        unchanged: dict[str, Any] = {"constant": None, "factor": 1.0, "changed": {}}
+        record = self.saved()
         return record | {"groups": [group | unchanged for group in record["groups"]]}
 
     def restore(self, record: Mapping[str, Any], always: bool = False) -> None:
