@@ -115,6 +115,7 @@ class Round:
         entries = [entry for part in parts for entry in part.entries]
         slots = range(len(entries[0].matrix_slots))
         self.slots = tuple(MatrixState(entries, owned, state, slot) for slot in slots)
+        self.uses_host = any(slot.on_host for slot in self.slots)
 
     def __call__(self, grads: Any, values: Tensors, step: Any, factor: Any, zero: Any) -> Tensor:
         updates, states = (), ((),) * len(self.slots)  # type: Tensors, Any
@@ -126,6 +127,8 @@ class Round:
                 updates, zero = self.exchange.gather(updates, zero)
             if self.transform is not None:
                 states = tuple([slot.read(zero) for slot in self.slots])
+                if self.uses_host:  # all of it has come in before a rule's first `if`
+                    updates = mapped(ops.partial(_after, states), updates)
                 updates, states = self.transform(updates, states, step)
                 updates = mapped(ops.partial(cast, part.returned), updates)
             if self.exchange is not None:

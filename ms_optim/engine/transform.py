@@ -127,6 +127,7 @@ class MatrixState:
         self.shapes = tuple(tuple(tensor.shape) for tensor in self.states)
         self.sizes = tuple(map(math.prod, self.shapes))
         self.own: Any = tuple(state.matrices[entry.index][number] for entry in owned)
+        self.on_host = any(tensor.name in state.on_host for tensor in self.own)
         self.windows = tuple(_window_of(e, number, own) for e, own in zip(owned, self.own))
         # For the mirrors, a rank sends what it has advanced, and zeros in the gaps between.
         starts = {entry.index: sum(self.sizes[:n]) for n, entry in enumerate(entries)}
@@ -145,7 +146,9 @@ class MatrixState:
         self.gaps, self.order, self.anchor = tuple(gaps), tuple(order), Anchor()
 
     def read(self, after: Tensor) -> Tensors:
-        return mapped(ops.partial(_window, self.anchor, after), self.own, self.windows)
+        return mapped(
+            ops.partial(_window, self.anchor, self.on_host, after), self.own, self.windows
+        )
 
     def write(self, new: Tensors, zero: Tensor) -> Tensor:
         if self.sum is not None:
@@ -164,8 +167,10 @@ def _window_of(entry: Entry, number: int, state: Tensor) -> tuple[int, tuple[int
     return shard * shape[0], shape
 
 
-def _window(anchor: Any, after: Tensor, state: Tensor, window: Any) -> Tensor:
-    (first, shape), state = window, anchor(ops.depend(state.value(), after))
+def _window(anchor: Any, on_host: bool, after: Tensor, state: Tensor, window: Any) -> Tensor:
+    # A sum is on the device. MindSpore frees host memory that is handed on across a rule's `if`.
+    state = anchor(state.value() + after if on_host else ops.depend(state.value(), after))
+    first, shape = window
     return state if state.shape == shape else aclnn.narrow(state, 0, first, shape[0])
 
 
