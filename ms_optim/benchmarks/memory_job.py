@@ -71,6 +71,7 @@ def _model(kind: str, size: dict[str, Any], rows: int) -> tuple[nn.Cell, list[nn
         images = random.standard_normal((rows, 3, size["side"], size["side"]), np.float32)
         loss = nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
         return nn.WithLossCell(model, loss), blocks, [images, np.arange(rows, dtype=np.int32) % 10]
+    batch: list[Any]
     if kind == "gpt":
         network = GPT(GPTConfig(**size))
         batch = [random.integers(256, size=(rows, size["context"]), dtype=np.int32)] * 2

@@ -100,7 +100,7 @@ class _Tensors:
 
     def behind(self, edges: Any) -> dict[tuple[str, int], int]:
         """By its node and place among that one's outputs, the bytes of each tensor that is read."""
-        found = {}
+        found: dict[tuple[str, int], int] = {}
         for node in (self.nodes[edge.name] for edge in edges if edge.name in self.nodes):
             width = self._widths[node.output_type.tensor_type.elem_type]
             if node.op_type == "MakeTuple":

@@ -121,7 +121,7 @@ class SwapManager:
                 raise self._file.error(code, "; this update was dropped") from error
             raise
         finally:
-            slots = self._file and native.load().take_slots(self._file.descriptor)
+            slots = native.load().take_slots(self._file.descriptor) if self._file else None
         self._seconds = time.perf_counter() - start
         self._has_seen_state |= self._has_updated
         if self._is_measuring:
