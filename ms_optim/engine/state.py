@@ -17,6 +17,7 @@ from mindspore.common.initializer import initializer
 
 from .. import checks, low_bit
 from ..offload import Offload
+from ..offload.host import can_offload
 from ..offload.moments import InFile, Moment, pipeline_stage, place_moments
 from ..parallel import ShardLayout, on_cpu, shapes_are_global
 from ..tensors import cast, overwrite
@@ -248,7 +249,7 @@ class State:
             self.file, self._in_file = place_moments([moment for _, moment in wanted], offload)
             if self.file is not None:
                 self.status = Parameter(Tensor([0], ms.int32), "offload_status", False)
-        elif offload is not None:
+        elif offload is not None and can_offload():
             masters = [(e, self._master(e)) for e in own if offload.masters and self._has_master(e)]
             per_matrix = [
                 (entry, Moment(f"{slot}.{entry.name}", layout.local_shape))

@@ -1,15 +1,28 @@
-"""Graph code around state that lives in the host's memory, beside an Ascend.
+"""State that lives in the host's memory, beside an Ascend.
 
 The back end copies such a Parameter to the device before its first use, and back after its last
-write. These two functions make it let go of the copies. Each takes and gives the number by which
+write. The graph code here makes it let go of the copies. It takes and gives the number by which
 the parts of an update wait for each other.
 """
+
+import warnings
 
 import mindspore as ms
 from mindspore import Tensor, ops
 
 _MOVE = ops.MoveTo()
 _CONSTANTS = Tensor(0, ms.float32), Tensor(1, ms.float32)
+
+
+def can_offload() -> bool:
+    """Whether the context's `jit_level` can copy to the host. If not, it warns."""
+    if ms.context.get_jit_config().get("jit_level") != "O2":
+        return True
+    warnings.warn(
+        "the optimizer's state stays on the device, since offload needs jit_level O0 or O1, not O2",
+        stacklevel=2,
+    )
+    return False
 
 
 def release_copies(done: Tensor) -> Tensor:
