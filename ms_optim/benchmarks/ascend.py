@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ms_optim.integrations.mindformers import config as configs
+from ms_optim.offload import Offload
 from ms_optim.simulation import backend, kernels
 
 _BLOCKS, _BATCH = {"width": 1024, "inner": 4096, "layers": 10}, 16
+_PRELOAD = ["ms_optim.benchmarks.memory_job"]
 STOCK = "nn.AdamWeightDecay"
 # By label: the optimizer's class, its options, and those of a TrainStep around it, if any.
 UPDATES: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
@@ -22,6 +24,27 @@ UPDATES: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
     "AdamW in TrainStep, with clipping": ("ms_optim:AdamW", {}, {"clip_norm": 1.0}),
     "Lion": ("ms_optim:Lion", {}, None),
     "Muon": ("ms_optim:Muon", {}, None),
+}
+_ALL, _MASTERS = {"offload": Offload("all")}, {"offload": Offload("all", masters=True)}
+_CLIPPED, _MINDFORMERS_WRAPPER = {"clip_norm": 1.0}, "mindformers.wrapper:MFTrainOneStepCell"
+# The same, or MindFormers' wrapper; then the weights' type and the `jit_level`.
+OFFLOADS: dict[str, tuple[Any, ...]] = {
+    "AdamW in TrainStep": ("ms_optim:AdamW", _ALL, _CLIPPED),
+    "with a budget of 4 bytes a parameter": (
+        "ms_optim:AdamW",
+        {"offload": Offload(0.3125)},
+        _CLIPPED,
+    ),
+    "at jit_level O1": ("ms_optim:AdamW", _ALL, _CLIPPED, "float32", "O1"),
+    "with bfloat16 weights": ("ms_optim:AdamW", _ALL, _CLIPPED, "bfloat16"),
+    "and with masters=True": ("ms_optim:AdamW", _MASTERS, _CLIPPED, "bfloat16"),
+    "AdamW in MindFormers' wrapper": ("ms_optim:AdamW", _ALL, _MINDFORMERS_WRAPPER),
+    "MindFormers' fused AdamW in it": (
+        UPDATES["MindFormers' fused AdamW"][0],
+        {"swap": True},
+        _MINDFORMERS_WRAPPER,
+    ),
+    "Muon in TrainStep": ("ms_optim:Muon", _ALL, _CLIPPED),
 }
 # MindFormers' own YAMLs, each on 8 devices without a pipeline.
 JOBS = {
@@ -44,15 +67,30 @@ JOBS = {
 def updates(labels: Sequence[str], jobs: int = 1) -> dict[str, dict[str, Any]]:
     """By label: a step's peak in bytes a parameter, and its kernels beyond the model's own."""
     work = [partial(_step, *UPDATES[label]) for label in labels]
-    preload = ["ms_optim.benchmarks.memory_job"]
-    bare, *found = backend.on_ascend(_step, *work, jobs=jobs, preload=preload, log_kernels=True)
+    bare, *found = backend.on_ascend(_step, *work, jobs=jobs, preload=_PRELOAD, log_kernels=True)
     return {
         label: {"peak": peak, "kernels": dict(launched - bare[1])}
         for label, (peak, launched) in zip(labels, found)
     }
 
 
-def _step(kind: str = "", options: Any = None, outer: Any = None) -> tuple[float, Counter[str]]:
+def offloads(labels: Sequence[str], jobs: int = 1) -> dict[str, tuple[float, float]]:
+    """By label: a step's peak in bytes a parameter, without its offload and with it."""
+    cases = [OFFLOADS[label] for label in labels]
+    plain: list[Any] = [(kind, {}, *rest) for kind, _, *rest in cases]
+    distinct = {repr(case): partial(_step, *case) for case in (*plain, *cases)}
+    found = backend.on_ascend(*distinct.values(), jobs=jobs, preload=_PRELOAD, log_kernels=True)
+    peaks = {key: peak for key, (peak, _) in zip(distinct, found)}
+    return {label: (peaks[repr(a)], peaks[repr(b)]) for label, a, b in zip(labels, plain, cases)}
+
+
+def _step(
+    kind: str = "",
+    options: Any = None,
+    outer: Any = None,
+    dtype: str = "float32",
+    jit_level: str = "O0",
+) -> tuple[float, Counter[str]]:
     """Without a `kind`, only the gradients."""
     from pkgutil import resolve_name
 
@@ -62,16 +100,24 @@ def _step(kind: str = "", options: Any = None, outer: Any = None) -> tuple[float
     from ms_optim.benchmarks.memory_job import Residual
     from ms_optim.training import TrainStep
 
-    ms.set_context(mode=ms.GRAPH_MODE)
+    ms.set_context(mode=ms.GRAPH_MODE, jit_config={"jit_level": jit_level})
     network = Residual(**_BLOCKS)
+    for _, layer in network.cells_and_names() if dtype != "float32" else ():
+        if isinstance(layer, ms.nn.Dense):  # a cast would count towards the peak
+            zeros = ms.Tensor(np.zeros(layer.weight.shape, np.float32), getattr(ms, dtype))
+            layer.weight = ms.Parameter(zeros, layer.weight.name)
     weights = network.trainable_params()
     if not kind:
         step = ms.jit(ms.value_and_grad(network, None, weights))
     else:
         optimizer = resolve_name(kind)(weights, **options)
-        wrapper: Any = ms.nn.TrainOneStepCell if outer is None else partial(TrainStep, **outer)
-        step = wrapper(network, optimizer)
-    batch = ms.Tensor(np.zeros((_BATCH, _BLOCKS["width"]), np.float32))
+        if isinstance(outer, dict):
+            step = TrainStep(network, optimizer, **outer)
+        elif outer == _MINDFORMERS_WRAPPER:
+            step = resolve_name(outer)(network, optimizer, use_clip_grad=True)
+        else:
+            step = ms.nn.TrainOneStepCell(network, optimizer)
+    batch = ms.Tensor(np.zeros((_BATCH, _BLOCKS["width"]), np.float32), getattr(ms, dtype))
     launched = kernels.launched_kernels(lambda: step(batch))
     step(batch)
     peak = backend.device_memory().peak / sum(weight.size for weight in weights)

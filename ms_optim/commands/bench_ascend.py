@@ -5,6 +5,7 @@ optimizers and with ours, beside what dry-run predicts.
 """
 
 import argparse
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=ascend.JOBS,
         help="jobs for MindFormers' Trainer; minutes each",
     )
+    parser.add_argument("--offload", action="store_true", help="measure what offload saves instead")
     parser.add_argument("--layers", type=int, default=2, help="of those jobs")
     parser.add_argument("--jobs", type=int, default=1, help="small steps to compile at once")
 
@@ -30,18 +32,31 @@ def run(args: argparse.Namespace) -> int:
     checks.integer("layers", args.layers)
     if args.trainer:
         configs.require_mindformers()
-    labels = [name for name in ascend.UPDATES if find_spec("mindformers") or "MindF" not in name]
-    found, rows = ascend.updates(labels, args.jobs), []
+    print((_offloads if args.offload else _updates)(args.jobs), flush=True)
+    for name in args.trainer or ():
+        columns = name, "Trainer's peak, MiB", "dry-run's", "ratio", "CPU seconds", "ratio"
+        print(f"\n{table(columns, _trials(name, args.layers))}", flush=True)
+    return 0
+
+
+def _installed(labels: Iterable[str]) -> list[str]:
+    return [label for label in labels if find_spec("mindformers") or "MindFormers" not in label]
+
+
+def _updates(jobs: int) -> str:
+    found, rows = ascend.updates(_installed(ascend.UPDATES), jobs), []
     for label, own in found.items():
         kernels, ratio = own["kernels"], own["peak"] / found[ascend.STOCK]["peak"]
         counts = sum(kernels.values()), kernels.get("aclop", 0)
         rows.append((label, f"{own['peak']:.1f}", f"{ratio:.2f}×", *map(str, counts)))
     header = "20 matrices", "peak, bytes a parameter", "ratio", "kernels", "without aclnn"
-    print(table(header, rows), flush=True)
-    for name in args.trainer or ():
-        columns = name, "Trainer's peak, MiB", "dry-run's", "ratio", "CPU seconds", "ratio"
-        print(f"\n{table(columns, _trials(name, args.layers))}", flush=True)
-    return 0
+    return table(header, rows)
+
+
+def _offloads(jobs: int) -> str:
+    found = ascend.offloads(_installed(ascend.OFFLOADS), jobs)
+    rows = [(label, *(f"{peak:.1f}" for peak in peaks)) for label, peaks in found.items()]
+    return table(("peak, bytes a parameter", "without offload", "with it"), rows)
 
 
 def _trials(name: str, layers: int) -> list[Any]:
