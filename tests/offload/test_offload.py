@@ -138,3 +138,7 @@ def test_what_cannot_be_offloaded_is_refused():
             Offload(budget)
     with pytest.raises(ValueError, match="needs the native back end"):
         AdamW(parameters({"a": (4,)}), swap=True, backend="graph")
+    with pytest.raises(ValueError, match="masters can be offloaded only on an Ascend"):
+        AdamW(parameters({"a": (4,)}), offload=Offload("all", masters=True))
+    with pytest.raises(TypeError, match="masters must be True or False"):
+        Offload("all", masters="no")
