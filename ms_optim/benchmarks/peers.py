@@ -93,6 +93,12 @@ def _stock_muon(params: Sequence[Any]) -> Any:
     return torch.optim.Muon(matrices, RATE, adjust_lr_fn="match_rms_adamw")
 
 
+def _bitsandbytes_adamw(params: Sequence[Any]) -> Any:
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(params, weight_decay=DECAY)
+
+
 PEERS: dict[str, Callable[[Any], Any]] = {
     "torch float32": partial(TorchMuon, iterate=standard_form, dtype=torch.float32),
     "torch gram float32": partial(TorchMuon, iterate=gram_form, dtype=torch.float32),
@@ -100,4 +106,5 @@ PEERS: dict[str, Callable[[Any], Any]] = {
     "torch gram bfloat16": partial(TorchMuon, iterate=gram_form, dtype=torch.bfloat16),
     "torch muon": _stock_muon,
     "torch adamw": lambda params: torch.optim.AdamW(params, weight_decay=DECAY, fused=True),
+    "bitsandbytes adamw": _bitsandbytes_adamw,
 }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_char, c_float, c_int64, c_void_p
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,12 @@ OURS: dict[str, Callable[[Any], nn.Optimizer]] = {
     "cubic5": lambda params: Muon(params, backend="native", ns_coefficients="cubic5"),
     "normuon": lambda params: Muon(params, backend="native", neuron_beta=0.95),
     "cautious": lambda params: Muon(params, backend="native", cautious_decay=True),
+    "int8 state": lambda params: Muon(params, backend="native", state_dtype="int8"),
     "graph": lambda params: Muon(params, backend="graph"),
     "adamw": lambda params: AdamW(params, weight_decay=0.1, backend="native"),
+    "adamw int8": lambda params: AdamW(
+        params, weight_decay=0.1, backend="native", state_dtype="int8"
+    ),
     "adamw direct": lambda params: AdamW(params, weight_decay=0.1, backend="native"),
     "mindspore adamw": lambda params: nn.AdamWeightDecay(params, weight_decay=0.1),
 }
@@ -51,8 +56,10 @@ _AGAINST = {
     "cubic5": (("float32",),),
     "normuon": (("float32",),),
     "cautious": (("float32",),),
+    "int8 state": (("float32",),),
     "graph": (_FLOAT32, ("torch float32",)),
     "adamw": (("torch adamw",), ("mindspore adamw",)),
+    "adamw int8": (("adamw",), ("bitsandbytes adamw",)),
     "adamw direct": (("torch adamw",),),
 }
 
@@ -66,6 +73,9 @@ def report(
     if not native_bfloat16:
         names = [name for name in names if name not in _BFLOAT16]
         say("no bfloat16 instructions: PyTorch would emulate them, so those peers are not timed")
+    if not find_spec("bitsandbytes"):
+        names.remove("bitsandbytes adamw")
+        say("bitsandbytes is not installed, so it is not timed")
     names = [checks.choice("contender", name, names) for name in only or names]
     peaks = {"float32": peak_rate(torch.float32)}
     if native_bfloat16 and "bfloat16" in names:

@@ -35,6 +35,8 @@ CONTENDERS: dict[str, dict[str, Any]] = {
     "per_head": {"per_head": True},
     "normuon": {"neuron_beta": 0.95},
     "cautious": {"cautious_decay": True},
+    "muon_int8": {"state_dtype": "int8"},
+    "adamw_int8": {"state_dtype": "int8"},
 }
 _FIRST_RATE = 0.01
 _SETTINGS = {
@@ -51,8 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, (default, meaning) in _SETTINGS.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=meaning)
     parser.add_argument("--text", help="a text file (default: Python's English help topics)")
-    variants = list(CONTENDERS)[1:]
-    parser.add_argument("--only", nargs="+", choices=variants, default=variants, help="with AdamW")
+    variants = [name for name in CONTENDERS if name != "adamw" and not name.endswith("_int8")]
+    parser.add_argument(
+        "--only", nargs="+", choices=CONTENDERS, default=variants, help="with AdamW"
+    )
     parser.add_argument(
         "--rate",
         type=float,
@@ -89,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
     from ms_optim.benchmarks.convergence import Runner
 
     ms.set_context(mode=ms.GRAPH_MODE)
-    names = ["adamw", *args.only]
+    names = list(dict.fromkeys(["adamw", *args.only]))
     each = (args.trials + args.seeds - 1) * args.num_steps + args.seeds * (args.num_steps // 2)
     if args.rate is not None:
         names, each = args.only, args.seeds * args.num_steps
@@ -97,7 +101,8 @@ def run(args: argparse.Namespace) -> int:
 
     @cache
     def runner(name: str) -> Runner:
-        kind = name if name in ("adamw", "soap") else "muon"
+        family = name.removesuffix("_int8")
+        kind = family if family in ("adamw", "soap") else "muon"
         return Runner(config, corpus, args.batch_size, kind, CONTENDERS[name], clock)
 
     @cache

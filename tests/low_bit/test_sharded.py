@@ -2,13 +2,14 @@
 
 from functools import partial
 
+import mindspore as ms
 import numpy as np
 import pytest
 
-from ms_optim import AdamW, Offload
+from ms_optim import AdamW, Muon, Offload, TrainStep
 from ms_optim.accuracy import reference
-from ms_optim.benchmarks import ascend
-from ms_optim.simulation import Cluster, on_ascend
+from ms_optim.benchmarks.memory_job import Residual
+from ms_optim.simulation import Cluster, device_memory, on_ascend
 from tests.low_bit import sharded_worker as worker
 from tests.low_bit.reference import Coded, signed_codes, unit
 from tests.low_bit.test_checkpoints import values
@@ -98,8 +99,25 @@ def test_every_operator_of_the_codes_has_an_aclnn_kernel(ascend_backend):
     assert [name for library, name in found - bare if library == "aclop"] == []
 
 
+def peak(kind, dtype):
+    """Of the allocator, in bytes a parameter."""
+    ms.set_context(mode=ms.GRAPH_MODE)
+    network = Residual(width=1024, inner=4096, layers=10)
+    weights = network.trainable_params()
+    for weight in weights if dtype != "float32" else ():
+        weight.set_dtype(getattr(ms, dtype))
+    step = TrainStep(network, kind(weights, **BOTH), clip_norm=1.0)
+    for _ in range(2):
+        step(ms.Tensor(np.zeros((16, 1024), np.float32), getattr(ms, dtype)))
+    return device_memory().peak / sum(weight.size for weight in weights)
+
+
 @pytest.mark.slow
-def test_adamws_peaks_in_bytes_a_parameter(ascend_backend):
-    single, both = ascend.updates(list(ascend.LOW_BIT)[:2]).values()
-    assert 10.25 < single["peak"] <= 11.5
-    assert 7.25 < both["peak"] <= 8.5
+@pytest.mark.parametrize(
+    ("kind", "dtype", "least", "most"),
+    [(AdamW, "float32", 10.25, 11.5), (AdamW, "bfloat16", 7.25, 8.5), (Muon, "bfloat16", 6.125, 8)],
+)
+def test_peaks_on_the_ascend_back_end(ascend_backend, kind, dtype, least, most):
+    (found,) = on_ascend(partial(peak, kind, dtype))
+    print(f"{kind.__name__} with {dtype} weights: {found:.2f} bytes a parameter")
+    assert least < found <= most
