@@ -256,6 +256,7 @@ def test_mindformers_trainer_saves_what_fit_says(command, ascend_backend):
     job = small_job("qwen3", tp=2, optimizer={"type": "AdamW"}, **sizes)
     job["recompute_config"] = {"recompute": True}
     job["train_dataset"]["input_columns"] = ["input_ids", "labels", "loss_mask", "position_ids"]
+    job["train_dataset"]["data_loader"]["sizes"] = [8, 0, 0]
     # A rank has 101M parameters, whose weights, gradients and moments are 1,545 MiB.
     flags = "--memory", "1400MB", "--output", "fitted.yaml", "--json", "r.json"
     result = command("fit", save(job), *flags)
