@@ -17,6 +17,9 @@ from .tensors import widen
 TYPES = ms.int8, ms.uint8  # of the codes of signed slots, and of squares
 GROUP = 32  # consecutive entries that share a scale
 TINY = 2.0**-118  # the least scale that is divided by
+# The nearest code to β times a small one is that one again. A momentum would never reach 0, and a
+# weight whose gradient has become 0 would drift for ever.
+DITHERED = 16
 # A residual counts 127ths of half a bfloat16 spacing. One is taken as 258 float32 spacings, and
 # not 258.02, so that a master is exact and is never halfway between two weights.
 RESIDUAL = 258 / 2**16
@@ -86,13 +89,17 @@ def decode(codes: Tensor, scales: Tensor) -> Tensor:
 def encode(values: Tensor, codes: Tensor, scales: Tensor, step: Any) -> tuple[Tensor, Tensor]:
     """What `codes` and `scales` are to hold for `values`. The old ones give only type and shape.
 
-    Squares are rounded up or down as `step` decides, or with None to the nearest code.
+    Squares and small signed values are rounded up or down as `step` decides, or with None to the
+    nearest code.
     """
     x = _in_groups(values)
     sizes = ops.abs(x) if codes.dtype == ms.int8 else ops.sqrt(x)
     s = ops.ReduceMax(True)(sizes, 1)
     if codes.dtype == ms.int8:
-        q = ops.round(254 * (x / (ops.maximum(s, TINY) + sizes)))
+        q = 254 * (x / (ops.maximum(s, TINY) + sizes))
+        if step is not None:
+            q = q + (ops.abs(q) < DITHERED).astype(ms.float32) * _dither(step)
+        q = ops.round(q)
     else:
         q = sizes * (255 / ops.maximum(s, TINY))
         q = ops.round(q if step is None else q + _dither(step))

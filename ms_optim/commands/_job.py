@@ -58,6 +58,8 @@ def read(args: argparse.Namespace) -> tuple[configs.Config, configs.Config, list
         raise ValueError(f"rank {rank} is outside the job's ranks{cut}, 0 to {world - 1}")
     if args.json:
         files.check_output(args.json)
+        if files.expanded(args.json).resolve() in configs.sources(args.config):
+            raise ValueError(f"--json {args.json} would overwrite the job")
     return whole, config, changes
 
 

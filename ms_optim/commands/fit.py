@@ -39,6 +39,9 @@ def run(args: argparse.Namespace) -> int:
     pipeline.stages(job)  # which the remedies need, and which may refuse the job
     if args.output is not None:
         files.check_output(args.output)
+        others = [*configs.sources(args.config)[1:], *filter(None, [args.json])]
+        if files.expanded(args.output).resolve() in [files.expanded(x).resolve() for x in others]:
+            raise ValueError(f"--output {args.output} would overwrite a base_config, or be --json")
         editing.rewritten(args.config, job, args.output)  # which may refuse, before the compiles
     cann.environment()
     print(f"{args.config}: {job['optimizer']['type']}; {report.parallelism(job)}")

@@ -194,6 +194,7 @@ class State:
         self.matrices = tuple(
             tuple(self._per_matrix(entry, slot) for slot in entry.matrix_slots) for entry in entries
         )
+        _warn_of_wide_matrices(own, storage)
         self.names = {entry.name: self._names(entry) for entry in entries if entry.rule}
         self._earlier = {}
 
@@ -324,8 +325,12 @@ def is_mirrored(entry: Entry, slot: Slot) -> bool:
     MindFormers' checkpoints take from one rank whatever MindSpore has not sharded. A number for
     each row or column is small enough to be kept ready for that.
     """
+    return shapes_are_global() and _is_vector(entry, slot)
+
+
+def _is_vector(entry: Entry, slot: Slot) -> bool:
     shapes = (slot.shape_for(piece.batch[1:]) for piece in entry.pieces)
-    return shapes_are_global() and all(math.prod(x) == max(x, default=1) for x in shapes)
+    return all(math.prod(x) == max(x, default=1) for x in shapes)
 
 
 def matrix_state_layout(entry: Entry, slot: Slot) -> ShardLayout | None:
@@ -379,6 +384,19 @@ def _warn_of_float16(moments: Sequence[Moment]) -> None:
             f"state_dtype 'parameter' keeps state such as {narrow[-1]} in float16, where the "
             "second moment of gradients below about 1e-3 is 0, and updates grow many times too "
             "large; use 'auto' or 'float32'",
+            stacklevel=2,
+        )
+
+
+def _warn_of_wide_matrices(entries: Sequence[Entry], storage: Storage) -> None:
+    """Of state per matrix that is more than a vector, and so what the user meant to shrink."""
+    asked = ["state_dtype"] * (storage.dtype in ("int8", "bfloat16"))
+    asked += ["offload"] * (storage.offload is not None and on_cpu())
+    large = (f"{s}.{e.name}" for e in entries for s in e.matrix_slots if not _is_vector(e, s))
+    if asked and (name := next(large, None)):
+        warnings.warn(
+            f"state per matrix such as {name} stays float32 in memory, out of reach of "
+            + " and ".join(asked),
             stacklevel=2,
         )
 

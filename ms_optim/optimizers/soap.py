@@ -36,7 +36,8 @@ class SOAPRule(MomentRule, MatrixRule):
     stackable = True
 
     def direction(self, g: Tensor, state: Tensors, step: Tensor) -> tuple[Tensor, Tensors]:
-        return ops.minimum(ops.maximum(g, -_LARGEST_ENTRY), _LARGEST_ENTRY), state
+        bounded = ops.minimum(ops.maximum(g, -_LARGEST_ENTRY), _LARGEST_ENTRY)
+        return ops.select(ops.isfinite(g), bounded, g), state  # a NaN must show
 
     def transform_with_state(
         self, x: Tensor, state: Tensors, step: Tensor

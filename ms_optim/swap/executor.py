@@ -43,6 +43,7 @@ class Executor(nn.Cell):
         super().__init__(auto_prefix=False)
         self.plain = Gradients(objective, weights)
         self.__dict__["input_bytes"] = sizes = dict[int, int]()
+        self.__dict__["_kinds"] = {type(cell) for _, cell in objective.network.cells_and_names()}
         detours = []
         for number, (block, choice, after) in enumerate(zip(blocks, choices, [*choices[1:], KEEP])):
             if choice != KEEP:
@@ -67,7 +68,7 @@ class Executor(nn.Cell):
     @contextmanager
     def rerouted(self) -> Iterator[None]:
         """Apply the policy to the blocks, and undo it afterwards."""
-        with out_of_place(), ExitStack() as undo:
+        with out_of_place(self._kinds), ExitStack() as undo:
             for cell, values in self._changes:
                 undo.enter_context(setting(cell, **values))
             yield

@@ -242,6 +242,8 @@ def test_an_answer_fits_after_six_compiles_at_most(
         ("--memory 1GB --compiles 0", "--compiles"),
         ("--memory 1GB --compiles 2 --layers 2", "takes 4 compiles, but --compiles is 2"),
         ("--memory 1GB --output absent/fitted.yaml", "no directory"),
+        ("--memory 1GB --output same --json same", "would overwrite"),
+        ("--memory 1GB --json job.yaml", "would overwrite the job"),
         ("--memory 1GB --set optimizer.offload=[1,2,3]", "for each of 2 stages"),
     ],
 )

@@ -15,23 +15,27 @@ def largest(sizes):
     return np.repeat(tops, 32)[: flat.size].reshape(np.shape(sizes))
 
 
-def signed_codes(x):
+def chance(x, step):
+    """What is added before rounding down. Without a `step`, that gives the nearest."""
+    place = np.arange(np.size(x)).reshape(np.shape(x)) % 32
+    return 0.5 if step is None else ((2531 * step + 128 * place) % 4096 + 0.5) / 4096
+
+
+def signed_codes(x, step=None):
     z = x / np.maximum(largest(np.abs(x)), 1e-300)
-    return np.rint(127 * 2 * z / (1 + np.abs(z)))
+    exact = 127 * 2 * z / (1 + np.abs(z))
+    return np.rint(exact + (np.abs(exact) < 16) * (chance(x, step) - 0.5))
 
 
-def signed(x):
+def signed(x, step=None):
     """What is read back."""
-    y = signed_codes(x) / 127
+    y = signed_codes(x, step) / 127
     return largest(np.abs(x)) * y / (2 - np.abs(y))
 
 
 def square_codes(v, step=None):
-    """Without a `step`, the nearest."""
-    place = np.arange(np.size(v)).reshape(np.shape(v)) % 32
-    chance = 0.5 if step is None else ((2531 * step + 128 * place) % 4096 + 0.5) / 4096
     exact = 255 * np.sqrt(v / np.maximum(largest(v), 1e-300))
-    return np.maximum(np.floor(exact + chance), v > 0)
+    return np.maximum(np.floor(exact + chance(v, step)), v > 0)
 
 
 def squares(v, step=None):
@@ -68,7 +72,7 @@ class Coded:
             setattr(rule, name, state := np.array(getattr(rule, name)))
             for part in self.shards:
                 own = state[part]
-                state[part] = signed(own) if name == "m" else squares(own, self.steps)
+                state[part] = (signed if name == "m" else squares)(own, self.steps)
         if self.masters:
             rule.weight = master(rule.weight)
         return rule.weight

@@ -63,5 +63,13 @@ def test_an_entry_10000_times_smaller_than_its_groups_largest_hardly_moves(backe
     """That is the format's limit, which the docs state. At 100 times it moves as it should."""
     sizes = np.where(FIRSTS, 1, np.where(np.arange(SIZE) % 2, 1e-4, 0.02))
     _, moved, _, expected = run(backend, lambda _: sizes, 50)
-    assert np.all(np.abs(moved / expected)[sizes == 1e-4] < 0.1)
+    assert np.abs(moved / expected)[sizes == 1e-4].mean() < 0.1  # each is rounded at random
     assert moved[sizes == 0.02].mean() == pytest.approx(expected[sizes == 0.02].mean(), rel=0.3)
+
+
+def test_a_weight_whose_gradient_has_become_zero_comes_to_rest(backend):
+    def gradient(step):
+        return normal(SIZE, step) * (FIRSTS | (step < 20))
+
+    _, moved, _, expected = run(backend, gradient, 400, betas=(0.9, 0.95))
+    assert error(moved[~FIRSTS], expected[~FIRSTS]) < 0.2

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from mindspore import Parameter, Tensor, nn
 
-from ms_optim import SOAP, Experts, Fused, ModelLayout, Shard, TrainStep, from_config
+from ms_optim import SOAP, Experts, Fused, ModelLayout, Offload, Shard, TrainStep, from_config
 from ms_optim.accuracy import reference
 from ms_optim.simulation import (
     BackendUnavailableError,
@@ -85,6 +85,15 @@ def test_degenerate_gradients_leave_weights_finite_and_bases_orthogonal():
     for name in kinds:
         q = state[f"soap_q_right.{name}"].reshape(40, 40)
         np.testing.assert_allclose(q.T @ q, np.eye(40), atol=1e-4, err_msg=name)
+    for step in range(2):
+        optimizer(tensors([np.where(g > 2, np.nan, g) for g in gradients(params, step)]))
+    assert np.isnan(params[0].asnumpy()).any()
+
+
+@pytest.mark.parametrize("option", [{"state_dtype": "int8"}, {"offload": Offload("all")}])
+def test_an_option_that_cannot_reach_its_matrices_is_loud(option, library):
+    with pytest.warns(UserWarning, match=r"soap_m\.w stays float32 in memory"):
+        SOAP(parameters({"w": (4, 6)}), **option)
 
 
 def test_a_long_side_has_no_square():

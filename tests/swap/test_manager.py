@@ -111,8 +111,22 @@ class Doubled(nn.Cell):
 
 class DoubledInPlace(nn.Cell):
     def construct(self, x):
-        x += ops.sin(x)
-        return ops.tanh(x)
+        y = ops.sin(x)
+        y += x
+        return ops.tanh(y)
+
+
+class Aliased(nn.Cell):
+    def construct(self, x):
+        first = x * 1.5
+        second = first
+        second += ops.sin(x)
+        return ops.tanh(second) + first
+
+
+def test_a_sum_that_another_name_sees_stays_in_place():
+    (plain, _), (step, manager) = build(Aliased), build(Aliased, SwapConfig())
+    np.testing.assert_allclose(train(step, manager, 1), train(plain, None, 1), atol=1e-6)
 
 
 def test_an_augmented_assignment_is_recomputed_like_any_sum():

@@ -49,6 +49,13 @@ def read(path: files.PathLike) -> Config:
     return _read(files.expanded(path), [])
 
 
+def sources(path: files.PathLike) -> list[Path]:
+    """The files that `read` reads, this one first."""
+    seen: list[Path] = []
+    _read(files.expanded(path), seen)
+    return [each.resolve() for each in seen]
+
+
 def _read(path: Path, seen: list[Path]) -> Config:
     seen.append(path)
     if len(seen) > MAX_BASES:

@@ -131,15 +131,18 @@ void decode_squares(const std::uint8_t* codes, const float* scales, Range range,
   decode<false>(codes, scales, range, floats);
 }
 
-void encode_signed(const float* floats, Size count, std::uint8_t* codes, float* scales) {
-  for (Size first = MSO_BULK(encode<avx2::SignedBlock>(floats, count, codes, scales));
+void encode_signed(const float* floats, Size count, std::uint8_t* codes, float* scales, Size step) {
+  const Dither dither(step);
+  for (Size first = MSO_BULK(encode<avx2::SignedBlock>(floats, count, codes, scales, dither));
        first < count; first += kGroup) {
     const Size end = std::min(count, first + kGroup);
     const float scale = scales[first / kGroup] = largest_magnitude(floats + first, end - first);
     const float divisor = std::max(scale, kTiny);
 #pragma omp simd
-    for (Size i = first; i < end; ++i)
-      codes[i] = nearest(254 * (floats[i] / (divisor + std::abs(floats[i]))));
+    for (Size i = first; i < end; ++i) {
+      const float code = 254 * (floats[i] / (divisor + std::abs(floats[i])));
+      codes[i] = nearest(code + (std::abs(code) < kDithered ? dither.at[i - first] : 0));
+    }
   }
 }
 

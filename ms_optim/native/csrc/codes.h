@@ -7,6 +7,7 @@ namespace mso {
 
 constexpr Size kGroup = 32;         // consecutive entries that share a scale
 constexpr float kTiny = 0x1p-118f;  // the least scale that is divided by
+constexpr float kDithered = 16;     // signed codes below this are rounded as the dither says
 
 // For each place in a group, what is added before rounding: evenly spread over (-½, ½), and turned
 // at each step by the golden ratio.
@@ -23,8 +24,9 @@ void decode_signed(const std::uint8_t* codes, const float* scales, Range range, 
 void decode_squares(const std::uint8_t* codes, const float* scales, Range range, float* floats);
 
 // All three arrays start at the same group.
-void encode_signed(const float* floats, Size count, std::uint8_t* codes, float* scales);
-// Squares are given as their roots. `step` decides which way each is rounded.
+// `step` decides which way squares and small signed values are rounded.
+void encode_signed(const float* floats, Size count, std::uint8_t* codes, float* scales, Size step);
+// Squares are given as their roots.
 void encode_roots(const float* roots, Size count, std::uint8_t* codes, float* scales, Size step);
 
 // Float32 masters from bfloat16 weights and their residuals, and back.

@@ -42,7 +42,7 @@ MSO_AVX2 void update_block(const Rule rule, const Dither& dither, const float* g
       _mm256_storeu_ps(weight + i,
                        rule.moved(p, _mm256_load_ps(means + i), _mm256_load_ps(roots + i)));
     }
-    first.encode(group, m.codes);
+    first.encode(group, dither, m.codes);
     second.encode(group, dither, v.codes);
   }
 }

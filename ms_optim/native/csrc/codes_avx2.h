@@ -72,11 +72,13 @@ class SignedBlock {
     _mm256_storeu_ps(divisors_, _mm256_max_ps(_mm256_set1_ps(kTiny), largest));
   }
 
-  MSO_AVX2 void encode(Size group, std::uint8_t* codes) const {
+  MSO_AVX2 void encode(Size group, const Dither& dither, std::uint8_t* codes) const {
     __m256i four[4];
     for (int i = 0; i < 4; ++i) {
       const __m256 x = _mm256_loadu_ps(values_ + group * kGroup + 8 * i);
-      four[i] = _mm256_cvtps_epi32(254 * (x / (divisors_[group] + magnitude(x))));
+      const __m256 code = 254 * (x / (divisors_[group] + magnitude(x)));
+      const __m256 small = _mm256_cmp_ps(magnitude(code), _mm256_set1_ps(kDithered), _CMP_LT_OQ);
+      four[i] = _mm256_cvtps_epi32(code + _mm256_and_ps(small, _mm256_loadu_ps(dither.at + 8 * i)));
     }
     store_packed(codes + group * kGroup, pack_signed(four));
   }

@@ -104,7 +104,7 @@ void Moment::close(Size offset, Size count, float* floats, Size step) const {
   void* stored = in_file() ? room : open_stored(offset, count, nullptr);
   auto* codes = static_cast<std::uint8_t*>(stored);
   if (values.type == Type::kInt8) {
-    encode_signed(floats, count, codes, scales + offset / kGroup);
+    encode_signed(floats, count, codes, scales + offset / kGroup, step);
   } else if (values.type == Type::kUint8) {
     vectorized([=] {
 #pragma omp simd
