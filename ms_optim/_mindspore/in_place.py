@@ -8,13 +8,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from mindspore import nn
-
 from . import lookup
 
 
 @contextmanager
-def out_of_place(kinds: Collection[type[nn.Cell]]) -> Iterator[None]:
+def out_of_place(kinds: Collection[Any]) -> Iterator[None]:
     """A block that compiles so, unless the code of these Cells could tell the difference.
 
     An operator that works in place is never recomputed.
