@@ -36,6 +36,8 @@ class Rational(Iteration):
         # Cholesky raises at a NaN, which must reach the result instead. It does so through X.
         shifted = ops.select(ops.isfinite(r), r, ops.zeros_like(r)) * c + identity
         if self.has_cholesky:  # `cholesky_inverse` takes no batch
+            # It wants exact symmetry, which some processors' products do not have.
+            shifted = (shifted + shifted.transpose(0, 2, 1)) * 0.5
             # In float32, its long sums of equal terms cost 2% on a large matrix of equal entries.
             factor = ops.cholesky(shifted.astype(ms.float64))
             h = ops.cholesky_solve(ops.broadcast_to(identity, r.shape).astype(ms.float64), factor)

@@ -294,7 +294,7 @@ def test_what_cannot_work_is_refused_as_the_optimizer_is_built(library, tmp_path
         (lambda: Muon(parameters(SHAPES), scaling=lambda r, c: -1), "w: the scaling of Muon"),
         (lambda: Muon(parameters(SHAPES), scaling="spectral"), "scaling 'spectral'"),
         (lambda: Lion(parameters(SHAPES), offload=Offload("all", tmp_path)), "w: .* Lion runs in"),
-        (lambda: Lion(parameters(SHAPES), state_dtype="int8"), "state_dtype 'int8'"),
+        (lambda: Lion(parameters(SHAPES), state_dtype="int4"), "state_dtype 'int4'"),
         (lambda: rule_named("nonesuch"), "unknown rule 'nonesuch'"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
