@@ -20,7 +20,7 @@ from .model_state import set_values
 from .reading import Saved
 
 _RANDOM = "step/random_state"
-_SCALE = "step/train_step.loss_scale"
+_SCALE = legacy.SCALE  # the same in every format
 # Stock optimizers keep this setting in a Parameter, among their state.
 _MOMENTUM = "optimizer/momentum"
 
@@ -79,7 +79,7 @@ class StepState:
             key: _start(item)
             for key, item in {**self._state, **self._scaler}.items()
             if optimizer.is_stock or not key.startswith("optimizer/")
-        } | dict.fromkeys(self._average, 0)
+        } | {key: 0 for key in self._average if key.startswith("step/")}
         # The tensors that start from a setting, which the run may then change.
         self._settings = {
             key: float(self._fresh[key]) for key in (_SCALE, _MOMENTUM) if key in self._fresh

@@ -172,8 +172,7 @@ class GroupedOptimizer(StockOptimizer):
 
     def get_weight_decay(self) -> Any:
         """The next update's weight decay; each parameter's, if there are groups."""
-        index = self.table.index()
-        values = self.table.rates() + tuple([other(index) for other in self.table.others])
+        values = self.table.with_others(self.table.rates())
         return pick(values, self.decay_places) if self.is_group else values[self.decay_places[0]]
 
     def get_lr_parameter(self, param: Any) -> Any:

@@ -12,13 +12,13 @@ from typing_extensions import Unpack
 from .. import checks
 from .._mindspore import aclnn
 from ..engine import arguments
-from ..engine.matrix_optimizer import DEFAULT_THRESHOLD, RoutingOptimizer
+from ..engine.matrix_optimizer import DEFAULT_THRESHOLD
 from ..engine.optimizer import MatrixOptions, Optimizer
 from ..engine.rule import MatrixRule, Slot, Tensors, takes_scale_in_rate
 from ..model.protocol import MuonModel
 from ..newton_schulz.function import NewtonSchulz, choose_iteration
 from ..newton_schulz.iteration import divide, total
-from .adam import AdamWRule
+from .matrix import MatrixOptimizer
 
 Scaling = str | Callable[[int, int], float]
 SCALINGS = ("match_adamw", "original", "unit_rms")
@@ -151,7 +151,7 @@ class CautiousNorMuonRule(CautiousMuonRule, NorMuonRule):
     stackable = True
 
 
-class Muon(RoutingOptimizer):
+class Muon(MatrixOptimizer):
     """Muon (Keller Jordan et al.) for hidden matrices, and AdamW for the other parameters.
 
         m ← μ·m + g,  and u = g + μ·m with Nesterov, else m
@@ -230,17 +230,14 @@ class Muon(RoutingOptimizer):
             matched_adamw_rms=matched_adamw_rms,
             piece_scale=piece_scale,
         )
-        adamw = AdamWRule(
-            arguments.betas("adamw_betas", adamw_betas),
-            checks.number("adamw_eps", adamw_eps, positive=True),
-        )
         super().__init__(
             params,
             muon,
             learning_rate,
             weight_decay,
-            fallback=adamw,
-            fallback_lr_scale=checks.number("adamw_lr_scale", adamw_lr_scale),
+            adamw_betas=adamw_betas,
+            adamw_eps=adamw_eps,
+            adamw_lr_scale=adamw_lr_scale,
             qk_clip_threshold=qk_clip_threshold,
             model=model,
             **options,

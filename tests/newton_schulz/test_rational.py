@@ -11,7 +11,7 @@ from mindspore import Tensor
 
 from ms_optim import Muon, from_config, orthogonalize
 from ms_optim.accuracy import oracle, reference
-from ms_optim.simulation import BackendUnavailableError, launched_kernels, on_ascend
+from ms_optim.simulation import launched_kernels, on_ascend
 from tests.native import raw
 from tests.native.test_int16 import hard_inputs
 from tests.optimizers.test_muon import Model, experts, unexperts
@@ -151,11 +151,8 @@ def kernels_of_a_step():
 
 
 @pytest.mark.slow
-def test_the_ascend_back_end_has_a_kernel_for_its_inverse():
-    try:
-        (kernels,) = on_ascend(kernels_of_a_step, log_kernels=True)
-    except BackendUnavailableError as reason:
-        pytest.skip(str(reason))
+def test_the_ascend_back_end_has_a_kernel_for_its_inverse(ascend_backend):
+    (kernels,) = on_ascend(kernels_of_a_step, log_kernels=True)
     assert [k.library for k in kernels if k.operator == "MatrixInverseExt"] == ["aclnn"]
 
 

@@ -8,7 +8,6 @@ from mindspore import Parameter, Tensor, nn
 from ms_optim import SOAP, Experts, Fused, ModelLayout, Offload, Shard, TrainStep, from_config
 from ms_optim.accuracy import reference
 from ms_optim.simulation import (
-    BackendUnavailableError,
     Cluster,
     Job,
     compile_ranks,
@@ -174,11 +173,8 @@ def kernels_of_a_step():
 
 
 @pytest.mark.slow
-def test_it_compiles_on_the_ascend_back_end():
-    try:
-        (kernels,) = on_ascend(kernels_of_a_step, log_kernels=True)
-    except BackendUnavailableError as reason:
-        pytest.skip(str(reason))
+def test_it_compiles_on_the_ascend_back_end(ascend_backend):
+    (kernels,) = on_ascend(kernels_of_a_step, log_kernels=True)
     libraries = {kernel.operator: kernel.library for kernel in kernels}
     assert "Svd" in libraries
     assert [libraries[name] for name in ("LinalgQr", "SortExt", "GatherD")] == ["aclnn"] * 3

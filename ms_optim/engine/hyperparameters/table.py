@@ -116,10 +116,14 @@ class Table(nn.Cell):
         return {source: place for place, source in enumerate(others, len(self.places))}
 
     def construct(self) -> tuple[Tensor, ...]:
-        rates, index = self.rates(), self.index()
+        rates = self.rates()
         if self.records:
             for used, rate in zip(self.used, rates):
                 aclnn.assign(used, rate)
+        return self.with_others(rates)
+
+    def with_others(self, rates: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        index = self.index()
         return rates + tuple([other(index) for other in self.others])
 
     def index(self) -> Tensor:
